@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRA ?=
+BIN := $(VENV)/bin
+UV := .tools/bin/uv
+
+.PHONY: install demo test test-slow lint lock benchmark
+
+# uv does nothing when the environment already matches the lock file.
+install: $(UV)
+	@UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --quiet --locked --inexact \
+		--python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(EXTRA:%=--extra %)
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet uv
+
+demo: install
+	$(BIN)/python experiments/demo.py
+
+test: install
+	$(BIN)/pytest -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+lock: $(UV)
+	$(UV) lock
+
+benchmark: install .venv-torch/ready
+	$(BIN)/python -m benchmarks.local_training --peer=.venv-torch/bin/python $(TRAINING_FLAGS)
+	$(BIN)/python -m benchmarks.inversion --peer=.venv-torch/bin/python
+
+.venv-torch/ready:
+	python3 -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy
+	touch $@

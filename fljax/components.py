@@ -1,0 +1,152 @@
+"""The base of every plug-in: a frozen dataclass that is a pytree and can be found by name."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+from fljax import spelling
+from fljax.values import SettingError, conform, field_hints, mentions, require, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What everyone may know before a run. It says nothing about the attack."""
+
+    input_shape: tuple[int, ...]
+    num_classes: int
+    num_clients: int
+    clients_per_round: int
+    num_params: int
+    root_size: int
+
+
+@dataclass_transform(frozen_default=True)
+class Component:
+    """A method and its settings. Subclassing makes a frozen dataclass and registers the pytree.
+
+    Fields annotated with floats, arrays or other components are traced, so a new value reuses the
+    compiled program; the rest are static. JAX rebuilds the object with tracers in its fields, so
+    validate in `check`, never in `__post_init__`.
+
+    `class Mine(Attack, name="mine")` also lets flags spell it as `mine`.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    kind: ClassVar[str]
+    named: ClassVar[dict[str, type["Component"]]]
+
+    def __init_subclass__(cls, *, kind: str = "", name: str = "") -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        # The base's own guards serve, and a user may still apply `dataclass(frozen=True)`.
+        del cls.__setattr__, cls.__delattr__
+        jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
+        if kind:
+            cls.kind, cls.named = kind, {}
+        if name:
+            cls.named[name] = cls
+
+    def __setattr__(self, name: str, value: Any = None) -> None:
+        raise dataclasses.FrozenInstanceError(f"cannot change {name!r}: use dataclasses.replace")
+
+    __delattr__ = __setattr__
+
+    def check(self, setup: Setup) -> None:
+        """Raises `ValueError`, with the remedy, if this cannot work in `setup`."""
+
+    @classmethod
+    def resolve(cls, value: Any) -> Self:
+        """Turns a spelling, a class or an instance into an instance with checked fields."""
+        value = "none" if value is None else value
+        call = spelling.parse(value, cls.kind) if isinstance(value, str) else value
+        if isinstance(call, spelling.Call):
+            value = spelling.find(call.name, cls.named, cls.kind)
+        else:
+            call = spelling.Call(getattr(value, "__name__", type(value).__name__))
+        if isinstance(value, type) and issubclass(value, cls):
+            value = construct(value, bind(value, call))
+        else:
+            require(not (call.args or call.kwargs), f"{call.name} takes no arguments as {cls.kind}.")
+        return _conformed(value if isinstance(value, cls) else cls.adapt(value), call.name)
+
+    @classmethod
+    def adapt(cls, value: Any) -> Self:
+        """Wraps an object of another type, for the kinds that accept one."""
+        raise SettingError(f"{value!r} is no {cls.kind}: give a name or a {cls.__name__} subclass.")
+
+    def spell(self) -> str:
+        """The text that `resolve` turns back into this, defaults included."""
+        arguments = {
+            name: value.spell() if isinstance(value, Component) else spelling.write_value(value)
+            for name, value in self.settings().items()
+        }
+        return spelling.write(name_of(type(self), self.named), arguments, self)
+
+    def settings(self) -> dict[str, Any]:
+        """The fields, by name."""
+        return {name: getattr(self, name) for name in field_hints(type(self))}
+
+
+def name_of(cls: type, known: Mapping[str, type]) -> str | None:
+    """A built-in's short name, or the dotted name under which a user's class can be imported."""
+    if cls.__module__.startswith("fljax."):
+        return next((name for name, candidate in known.items() if candidate is cls), None)
+    return spelling.dotted_name(cls)
+
+
+def bind(factory: Callable[..., Any], call: spelling.Call) -> dict[str, Any]:
+    """Matches a call's arguments to the factory's parameters."""
+    signature = inspect.signature(factory)
+    for name in call.kwargs:
+        if name not in signature.parameters:
+            hint = suggest(name, signature.parameters) if signature.parameters else "It has none."
+            raise SettingError(f"{call.name} has no argument {name!r}. {hint}")
+    try:
+        return dict(signature.bind_partial(*call.args, **call.kwargs).arguments)
+    except TypeError as error:
+        raise SettingError(f"{call.name}: {error}.") from None
+
+
+def construct(cls: type, arguments: Mapping[str, Any]) -> Any:
+    """Calls a class, and reports a missing argument as the user's mistake."""
+    try:
+        inspect.signature(cls).bind(**arguments)
+    except TypeError as error:
+        raise SettingError(f"{cls.__name__}: {error}.") from None
+    return cls(**arguments)
+
+
+def _conformed(component: Any, name: str) -> Any:
+    fields = {}
+    for field, hint in field_hints(type(component)).items():
+        value, label = getattr(component, field), f"{name}: {field}"
+        if isinstance(hint, type) and issubclass(hint, Component):
+            fields[field] = hint.resolve(value)
+        else:
+            fields[field] = conform(spelling.plain(value, label), hint, label)
+    return dataclasses.replace(component, **fields)
+
+
+@functools.cache
+def _traced_and_static(cls: type) -> tuple[list[str], list[str]]:
+    hints = field_hints(cls)
+    kinds = (float, jax.Array, np.ndarray, Component)
+    traced = [name for name, hint in hints.items() if mentions(hint, kinds)]
+    return traced, [name for name in hints if name not in traced]
+
+
+def _flatten(component: Component) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    traced, static = _traced_and_static(type(component))
+    return (
+        tuple(getattr(component, name) for name in traced),
+        tuple(getattr(component, name) for name in static),
+    )
+
+
+def _unflatten(cls: type, static_values: tuple[Any, ...], traced_values: Any) -> Any:
+    traced, static = _traced_and_static(cls)
+    return cls(**dict(zip(traced + static, (*traced_values, *static_values), strict=True)))

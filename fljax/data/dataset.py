@@ -1,0 +1,120 @@
+"""A checked classification data set in memory."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fljax.values import SettingError, require
+
+MAX_CLASSES = 10_000
+
+
+class Samples(NamedTuple):
+    """Inputs `[n, height, width, channels]` or `[n, features]`, and labels `[n]`."""
+
+    inputs: Any
+    labels: Any
+
+
+def as_inputs(stored: jax.Array) -> jax.Array:
+    """What models and triggers see: float32, with stored bytes scaled to [0, 1]."""
+    return stored.astype(jnp.float32) / 255 if stored.dtype == jnp.uint8 else stored
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Training and test samples, with labels from 0. `source` is its spelling in flags."""
+
+    train: Samples
+    test: Samples
+    source: str
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[Any], source: str) -> Self:
+        """Checks `(x_train, y_train, x_test, y_test)` and brings them to the stored types."""
+        x_train, y_train, x_test, y_test = arrays
+        train, test = _samples(x_train, y_train, "training"), _samples(x_test, y_test, "test")
+        require(
+            train.inputs.shape[1:] == test.inputs.shape[1:],
+            f"Training inputs have shape {train.inputs.shape[1:]} and test inputs "
+            f"{test.inputs.shape[1:]}. They must be the same.",
+        )
+        require(np.ptp(train.labels), "All training labels are equal. Two classes are needed.")
+        require(
+            test.labels.max() <= train.labels.max(),
+            f"The test label {test.labels.max()} is above the largest training label, "
+            f"{train.labels.max()}. Check that both sets use the same classes.",
+        )
+        return cls(train, test, source)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.train.inputs.shape[1:]
+
+    @property
+    def num_classes(self) -> int:
+        return int(self.train.labels.max()) + 1
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of the content."""
+        digest = hashlib.sha256()
+        for array in (*self.train, *self.test):
+            digest.update(f"{array.dtype}{array.shape}".encode())
+            digest.update(array.data)
+        return digest.hexdigest()
+
+
+def _samples(inputs: Any, labels: Any, split: str) -> Samples:
+    try:
+        inputs, labels = np.asarray(inputs), np.asarray(labels)
+    except ValueError as error:
+        raise SettingError(f"The {split} data are not rectangular arrays: {error}") from None
+    inputs, labels = _inputs(inputs, f"The {split} inputs"), _labels(labels, f"The {split} labels")
+    require(
+        len(inputs) == len(labels),
+        f"The {split} set has {len(inputs)} inputs but {len(labels)} labels.",
+    )
+    return Samples(np.ascontiguousarray(inputs), labels)
+
+
+def _inputs(x: np.ndarray, what: str) -> np.ndarray:
+    require(x.dtype.kind in "buif", f"{what} must be numbers, not {x.dtype}.")
+    require(
+        x.ndim in (2, 3, 4) and x.size,
+        f"{what} have shape {x.shape}. Give [n, features], [n, height, width] or "
+        "[n, height, width, channels], with no empty axis.",
+    )
+    x = x[..., None] if x.ndim == 3 else x
+    require(
+        x.ndim == 2 or x.shape[3] <= 4,
+        f"{what} have shape {x.shape}. Channels, at most 4, go last: use x.transpose(0, 2, 3, 1).",
+    )
+    low, high = x.min(), x.max()
+    require(np.abs([low, high]).max() < 1e38, f"{what} hold NaN or infinite values.")
+    if x.ndim == 2:
+        return x.astype(np.float32)
+    # Whole numbers up to 1 are a black-and-white image, not the two darkest greys.
+    as_bytes = x.dtype.kind != "f" and high > 1
+    require(
+        low >= 0 and high <= (255 if as_bytes else 1),
+        f"{what} run from {low} to {high}. Images must be integers from 0 to 255 or floats from "
+        "0 to 1; normalise inside the model.",
+    )
+    return x.astype(np.uint8 if as_bytes else np.float32, copy=False)
+
+
+def _labels(y: np.ndarray, what: str) -> np.ndarray:
+    y = y[:, 0] if y.shape[1:] == (1,) else y
+    require(y.ndim == 1 and y.size, f"{what} have shape {y.shape}. Give one class number a sample.")
+    require(
+        y.dtype.kind in "buif" and np.all((y >= 0) & (y < MAX_CLASSES)) and not np.any(y % 1),
+        f"{what} must be whole numbers from 0 to {MAX_CLASSES - 1}.",
+    )
+    return y.astype(np.int32)

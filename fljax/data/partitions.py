@@ -1,0 +1,56 @@
+"""Divides training samples among clients. No sample is used twice."""
+
+import abc
+
+import numpy as np
+
+from fljax.components import Component
+from fljax.values import Positive
+
+ROOT_PER_CLASS = 10
+
+
+class Partition(Component, abc.ABC, kind="partition"):
+    """A way to give each training sample to one client."""
+
+    @abc.abstractmethod
+    def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
+        """Returns the client of each sample, `[n]`. A client may get nothing."""
+
+
+class IID(Partition, name="iid"):
+    """Equal random shares."""
+
+    def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
+        return rng.permutation(len(labels)) % num_clients
+
+
+class Dirichlet(Partition, name="dirichlet"):
+    """Each class is divided by its own Dirichlet draw; a small alpha makes clients differ more.
+
+    Unlike FLIP's released code, which sizes every class by class 0, it drops no sample.
+    """
+
+    alpha: Positive = 0.5
+
+    def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
+        # Beyond these values the draw no longer changes, but its arithmetic can overflow.
+        alphas = np.full(num_clients, np.clip(self.alpha, 1e-12, 1e12))
+        owners = np.empty(len(labels), np.int64)
+        for members in _shuffled_classes(rng, labels):
+            edges = np.cumsum(rng.dirichlet(alphas))[:-1]
+            # Evenly spaced points with a random offset round every share without bias.
+            points = (np.arange(len(members)) + rng.random()) / len(members)
+            owners[members] = np.searchsorted(edges, points, side="right")
+        return owners
+
+
+def draw_root_set(rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:
+    """Picks the server's samples: 10 a class, but never more than a fifth of the class."""
+    classes = _shuffled_classes(rng, labels)
+    return np.concatenate([rows[: min(ROOT_PER_CLASS, len(rows) // 5)] for rows in classes])
+
+
+def _shuffled_classes(rng: np.random.Generator, labels: np.ndarray) -> list[np.ndarray]:
+    order = np.lexsort((rng.random(len(labels)), labels))
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)

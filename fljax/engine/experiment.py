@@ -1,0 +1,85 @@
+"""The settings of one run. Each field is also a flag. This module does not import JAX."""
+
+import dataclasses
+import math
+from typing import Annotated, Any, Literal
+
+from fljax.values import (
+    Bounds,
+    Count,
+    Index,
+    NonNegative,
+    Positive,
+    Share,
+    conform,
+    field_hints,
+    require,
+)
+
+_Clients = Annotated[int, Bounds(1, 10**6, "a whole number from 1 to 1,000,000")]
+_BatchSize = Annotated[int, Bounds(1, 2**16, "a whole number from 1 to 65,536")]
+_Seed = Annotated[int, Bounds(0, 2**32 - 1, "a whole number from 0 to 2^32 − 1")]
+_Fraction = Annotated[float, Bounds(0, math.nextafter(1, 0), "a share below 1")]
+
+
+def _setting(default: Any, description: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": description})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """What to simulate. Components are spellings, such as `"dba(target=3)"`, or objects.
+
+    Example:
+        >>> Experiment(attack="dba", defense="all_targets").clients_per_round
+        10
+    """
+
+    data: Any = _setting("mnist_5k", "mnist_5k, or a folder of IDX files.")
+    model: Any = _setting(None, "cnn, logistic, or a linen module. Default: cnn for 28×28 images.")
+    partition: Any = _setting("dirichlet", "How clients divide the data: dirichlet or iid.")
+    clients: _Clients = _setting(20, "Clients in all. Empty ones are never drawn.")
+    clients_per_round: Count = _setting(10, "Clients drawn in each round.")
+    rounds: Count = _setting(30, "Rounds with the attack and the defence.")
+    pretrain_rounds: Index = _setting(0, "Rounds of clean FedAvg at server rate 1 before those.")
+    local_epochs: Count = _setting(1, "Passes of an honest client over its data.")
+    batch_size: _BatchSize = _setting(64, "Samples in a local step.")
+    client_lr: Positive = _setting(0.05, "An honest client's learning rate.")
+    momentum: Share = _setting(0.9, "An honest client's momentum, if its optimizer is sgd.")
+    weight_decay: NonNegative = _setting(5e-4, "Times the weights, added to the local gradient.")
+    client_optimizer: Any = _setting("sgd", "An optax optimizer, such as adam(b1=0.8).")
+    server_optimizer: Any = _setting("sgd", "An optax optimizer; its gradient is −aggregate.")
+    server_lr: Positive = _setting(1.0, "The server's learning rate.")
+    weighting: Literal["uniform", "samples"] = _setting("uniform", "Of updates: uniform or samples.")
+    attack: Any = _setting("none", "What attackers do, such as dba(target=2).")
+    attackers: Index | _Fraction = _setting(4, "A count of clients, or a share below 1.")
+    schedule: Any = _setting(
+        None, "continuous, single_shot or random. Default: continuous for a count, else random."
+    )
+    aggregator: Any = _setting("fedavg", "The server's rule for combining updates.")
+    defense: Any = _setting("none", "What honest clients do against backdoors.")
+    threshold: Share = _setting(0.0, "Predictions below this confidence are rejected.")
+    extra_thresholds: tuple[Share, ...] = _setting((), "Further thresholds to log, as 0.3,0.4.")
+    seed: _Seed = _setting(0, "Fixes the split, the model, the sampling and every other draw.")
+    eval_every: Count = _setting(1, "Rounds between evaluations. The last round is always one.")
+
+    def __post_init__(self) -> None:
+        for name, hint in field_hints(Experiment).items():
+            object.__setattr__(self, name, conform(getattr(self, name), hint, name))
+        require(
+            self.clients_per_round <= self.clients,
+            f"clients_per_round={self.clients_per_round} is more than clients={self.clients}. "
+            "Lower the first or raise the second.",
+        )
+        require(
+            self.num_attackers <= self.clients,
+            f"attackers={self.attackers} is more than clients={self.clients}. "
+            "Lower the first or raise the second.",
+        )
+
+    @property
+    def num_attackers(self) -> int:
+        """The number of attackers in the population. A share rounds to the nearest, halves up."""
+        if isinstance(self.attackers, int):
+            return self.attackers
+        return math.floor(self.attackers * self.clients + 0.5)

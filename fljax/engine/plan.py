@@ -1,0 +1,152 @@
+"""An experiment with its components built and checked: the argument of every compiled program."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fljax.aggregators import Aggregator, FedAvg
+from fljax.attacks import Attack, NoAttack
+from fljax.components import Setup
+from fljax.defenses import Defense, NoDefense
+from fljax.engine.experiment import Experiment
+from fljax.engine.federation import Federation
+from fljax.engine.placement import Placement, memory_limit, start_devices
+from fljax.engine.schedules import Random, Schedule
+from fljax.kernels.layout import on_cpu
+from fljax.models import Model
+from fljax.training import Optimizer, Recipe
+from fljax.values import SettingError, require
+
+_ACCELERATOR_CHUNK = 64
+_COPIES_OF_UPDATES = 4  # As trained, by columns, in sampled order, and screened.
+
+
+def _static() -> Any:
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Two plans that differ only in traced numbers share their compiled programs."""
+
+    attack: Attack
+    defense: Defense
+    aggregator: Aggregator
+    schedule: Schedule
+    recipe: Recipe
+    server_lr: Any
+    server_optimizer: Optimizer = _static()
+    weighting: str = _static()
+    model: Model = _static()
+    setup: Setup = _static()
+    placement: Placement = _static()
+
+    @classmethod
+    def build(
+        cls,
+        experiment: Experiment,
+        federation: Federation,
+        devices: int | None,
+        chunk_size: int | None,
+    ) -> Self:
+        """Resolves the components, and refuses what cannot work before anything is compiled."""
+        e, store = experiment, federation.store
+        chosen = start_devices(devices)[: devices or e.clients_per_round]
+        model = Model.resolve(e.model, store.inputs.shape[1:], int(store.labels.max()) + 1)
+        default_schedule = "continuous" if isinstance(e.attackers, int) else "random"
+        optimizer = Optimizer.resolve(e.client_optimizer)
+        plan = cls(
+            attack=Attack.resolve(e.attack),
+            defense=Defense.resolve(e.defense),
+            aggregator=Aggregator.resolve(e.aggregator),
+            schedule=Schedule.resolve(default_schedule if e.schedule is None else e.schedule),
+            recipe=Recipe(
+                e.local_epochs, e.client_lr, e.momentum, e.weight_decay, e.batch_size, optimizer
+            ),
+            server_lr=e.server_lr,
+            server_optimizer=Optimizer.resolve(e.server_optimizer),
+            weighting=e.weighting,
+            model=model,
+            setup=Setup(
+                input_shape=model.input_shape,
+                num_classes=model.num_classes,
+                num_clients=e.clients,
+                clients_per_round=e.clients_per_round,
+                num_params=optax.tree.size(model.shapes.params),
+                root_size=len(federation.root.labels),
+            ),
+            placement=Placement(tuple(chosen), chunk_size or (1 if on_cpu() else _ACCELERATOR_CHUNK)),
+        )
+        plan._check_components()
+        plan._check_attackers(e)
+        plan._check_memory(store.inputs.nbytes)
+        return plan
+
+    @property
+    def under_attack(self) -> bool:
+        """Whether attackers do anything that honest clients do not."""
+        return self.attack.changes_training or self.attack.crafts
+
+    def pretraining(self) -> Self:
+        """The same clients under clean FedAvg at server rate 1, drawn uniformly."""
+        return dataclasses.replace(
+            self,
+            attack=NoAttack(),
+            defense=NoDefense(),
+            aggregator=FedAvg(),
+            schedule=Random(),
+            server_lr=1.0,
+            server_optimizer=Optimizer(),
+        )
+
+    def _check_components(self) -> None:
+        for component in (self.attack, self.defense, self.aggregator, self.schedule):
+            try:
+                component.check(self.setup)
+            except ValueError as error:  # A user's plug-in raises the plain kind.
+                raise SettingError(str(error)) from None
+        require(
+            self.setup.root_size or not self.aggregator.needs_root,
+            "The aggregator needs a root set, for which a class must have 5 training samples.",
+        )
+
+    def _check_attackers(self, experiment: Experiment) -> None:
+        count, schedule = experiment.num_attackers, self.schedule
+        at_once = np.sum(schedule.attacks(schedule.start, np.arange(count)))
+        require(
+            not schedule.forces or at_once <= experiment.clients_per_round,
+            f"The schedule puts {at_once} attackers in a round, but clients_per_round="
+            f"{experiment.clients_per_round}. Lower attackers, or use the schedule random.",
+        )
+        require(
+            not self.under_attack or schedule.start <= experiment.rounds,
+            f"The schedule starts in round {schedule.start}, after the last of "
+            f"rounds={experiment.rounds}. Start it earlier, or raise rounds.",
+        )
+        require(
+            count or not experiment.attackers,
+            f"attackers={experiment.attackers} of {experiment.clients} clients rounds to nobody. "
+            "Raise the share, or set it to 0.",
+        )
+
+    def _check_memory(self, data_bytes: int) -> None:
+        """Refuses what certainly cannot fit. Activations are not counted."""
+        setup, devices = self.setup, self.placement.devices
+        updates = setup.clients_per_round * _bytes(self.model.shapes) // len(devices)
+        states = setup.num_clients * _bytes(jax.eval_shape(lambda: self.defense.init_client(setup)))
+        states += _bytes(jax.eval_shape(lambda: self.aggregator.init(setup)))
+        needed, limit = data_bytes + _COPIES_OF_UPDATES * updates + states, memory_limit(devices)
+        require(
+            needed <= limit,
+            f"This run needs about {needed / 1e9:.1f} GB on each device, which has "
+            f"{limit / 1e9:.1f} GB. Lower {'clients' if states > updates else 'clients_per_round'}.",
+        )
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(leaf.size * jnp.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(shapes))

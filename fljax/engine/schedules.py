@@ -1,0 +1,63 @@
+"""When attackers attack, and whether they are sure to be drawn."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from fljax.components import Component, Setup
+from fljax.values import Count, require
+
+
+class Schedule(Component, kind="schedule"):
+    """A window of rounds, counted from 1 after pre-training. Outside it attackers are honest."""
+
+    start: Count = 1
+    stop: Count | None = None  # The last round of the window.
+
+    forces: ClassVar[bool] = False  # Whether an attacker is sure to be drawn when it attacks.
+    replaces: ClassVar[bool] = False  # Whether backdoors scale their update to replace the model.
+
+    def check(self, setup: Setup) -> None:
+        require(
+            self.stop is None or self.start <= self.stop,
+            f"The schedule's stop={self.stop} is before its start={self.start}.",
+        )
+
+    def attacks(self, number: Any, ranks: Any) -> Any:
+        """Who would attack in this round if drawn. Honest clients have the rank −1."""
+        in_window = (number >= self.start) & (self.stop is None or number <= self.stop)
+        return in_window & (ranks >= 0)
+
+
+class Continuous(Schedule, name="continuous"):
+    """All attackers are in every round of the window."""
+
+    forces = True
+
+
+class SingleShot(Schedule, name="single_shot"):
+    """Each attacker attacks once, in turn, and scales its update to replace the model."""
+
+    start: Count = 2
+    every: Count = 2  # Rounds from one attacker to the next.
+
+    forces = True
+    replaces = True
+
+    def attacks(self, number: Any, ranks: Any) -> Any:
+        turn, between = divmod(number - self.start, self.every)
+        return super().attacks(number, ranks) & (between == 0) & (ranks == turn)
+
+
+class Random(Schedule, name="random"):
+    """Attackers are drawn like anyone else, so their number in a round varies."""
+
+
+def sample(key: jax.Array, count: int, sizes: jax.Array, forced: jax.Array) -> jax.Array:
+    """Draws the forced clients, and uniformly among the other non-empty ones.
+
+    The ids come back sorted, so that a row's place says nothing about who attacks.
+    """
+    priority = jax.random.uniform(key, sizes.shape) + 2 * forced - 4 * (sizes == 0)
+    return jnp.sort(jax.lax.top_k(priority, count)[1])

@@ -1,0 +1,58 @@
+"""Evaluation of the global model, with the test set divided among the devices."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fljax.attacks import Attack
+from fljax.data import Samples, as_inputs
+from fljax.engine.placement import Placement
+from fljax.kernels.layout import on_cpu
+from fljax.kernels.rows import in_blocks
+from fljax.models import Model, Weights
+from fljax.training.evaluation import hit_rate, predictions
+
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 2048
+
+
+class Scores(NamedTuple):
+    """Rates have one value for each threshold."""
+
+    accuracy: jax.Array
+    attack_success: jax.Array | None
+    loss: jax.Array
+    constant: jax.Array  # Whether all clean inputs get the same class.
+
+
+@functools.partial(jax.jit, static_argnames=("model", "placement"))
+def score(
+    model: Model,
+    placement: Placement,
+    weights: Weights,
+    attack: tuple[Attack, Any],
+    test: Samples,
+    thresholds: jax.Array,
+) -> Scores:
+    """Measures the model on clean inputs, and on those of the attack, given with its state."""
+
+    def predict_block(shared: Any, block: Samples) -> Any:
+        weights, (attack, state) = shared
+        clean = Samples(as_inputs(block.inputs), block.labels)
+        triggered = attack.test_inputs(state, clean)
+        return [
+            (predictions(model.logits(weights, inputs), labels), labels)
+            for inputs, labels in ([clean] if triggered is None else [clean, triggered])
+        ]
+
+    def predict_share(shared: Any, share: Samples) -> Any:
+        size = _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK
+        return in_blocks(functools.partial(predict_block, shared), share, size=size)
+
+    (clean, labels), *backdoor = placement.split(predict_share, (weights, attack), test)
+    success = None
+    for triggered, wanted in backdoor:
+        success = hit_rate(triggered, wanted, thresholds, counted=wanted != labels)
+    constant = jnp.all(clean.classes == clean.classes[0]) & jnp.any(labels != labels[0])
+    return Scores(hit_rate(clean, labels, thresholds), success, clean.loss.mean(), constant)

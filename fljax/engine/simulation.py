@@ -1,0 +1,179 @@
+"""An experiment that is ready to run, one round at a time."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fljax import data
+from fljax.data import Partition, Samples
+from fljax.engine.experiment import Experiment
+from fljax.engine.federation import Federation
+from fljax.engine.plan import Plan
+from fljax.engine.randomness import Purpose, key_for
+from fljax.engine.round import run_round
+from fljax.engine.scoring import score
+from fljax.engine.state import State, initial_state
+from fljax.models import Model, Weights
+from fljax.values import Count, conform, require
+
+Metrics = dict[str, Any]
+
+
+class DivergedInPretraining(FloatingPointError):
+    """Clean training blew up before round 1."""
+
+
+class Simulation:
+    """Checks an experiment and places its data. An impossible setting raises `ValueError`.
+
+    Args:
+        devices: How many to use; by default all, but no more than the clients of a round. If JAX
+            has not started yet, a CPU is given one host device for each core.
+        chunk_size: Clients that a device trains at once; by default 1 on a CPU, else 64.
+    """
+
+    def __init__(
+        self, experiment: Experiment, *, devices: int | None = None, chunk_size: int | None = None
+    ) -> None:
+        require(isinstance(experiment, Experiment), f"Expected an Experiment, not {experiment!r}.")
+        devices = conform(devices, Count | None, "devices")
+        chunk_size = conform(chunk_size, Count | None, "chunk_size")
+        self.experiment = experiment
+        self.partition = Partition.resolve(experiment.partition)
+        self.dataset = data.load(experiment.data)
+        federation = Federation.build(self.dataset, self.partition, experiment)
+        self.client_sizes: np.ndarray = federation.sizes
+        self.plan = Plan.build(experiment, federation, devices, chunk_size)
+        self.federation, self._test = self._place((federation, self.dataset.test))
+        self._check_backdoor()
+
+    def init(self, on_round: Callable[[], object] = lambda: None) -> State:
+        """Draws the model and pre-trains it, calling `on_round` after each round of that.
+
+        Raises:
+            FloatingPointError: Pre-training diverged.
+        """
+        key, pretraining_key, weights = self._place(_draw(self.plan.model, np.uint32(self.experiment.seed)))
+        if self.experiment.pretrain_rounds:
+            clean = self.plan.pretraining()
+            state = initial_state(clean, self.federation, pretraining_key, weights)
+            for number in range(1, self.experiment.pretrain_rounds + 1):
+                state, _, diverged = run_round(clean, self.federation, state)
+                if diverged:
+                    raise DivergedInPretraining(f"Pre-training diverged in its round {number}.")
+                on_round()
+            weights = state.weights
+        return initial_state(self.plan, self.federation, key, weights)
+
+    def step(self, state: State, *, donate: bool = False) -> tuple[State, Metrics]:
+        """Runs one round, and evaluates it if that is due.
+
+        Args:
+            donate: Lets the round reuse the memory of `state`, which then cannot be read again.
+        Returns:
+            The new state, and a row of `metrics.csv` with NaN for what was not measured. Its
+            further entry `clients` holds the columns of `clients.csv`.
+        """
+        state = jax.block_until_ready(state if donate else jax.tree.map(jnp.copy, state))
+        program = run_round.lower(self.plan, self.federation, state).compile()
+        started = time.perf_counter()
+        state, roster, diverged = jax.block_until_ready(program(self.plan, self.federation, state))
+        seconds = time.perf_counter() - started
+
+        number, roster, diverged = jax.device_get((state.round, roster, diverged))
+        scores = dict.fromkeys(self._score_names, math.nan)
+        due = number % self.experiment.eval_every == 0 or number == self.experiment.rounds
+        if due and not diverged:
+            measured = self.evaluate(state)
+            diverged = not math.isfinite(measured["loss"])
+            scores = scores if diverged else measured
+        first = {name: scores.pop(name) for name in ("accuracy", "attack_success", "loss")}
+        return state, {
+            "round": int(number),
+            **first,
+            "seconds": seconds,
+            "attackers": int(roster.attacker.sum()),
+            **scores,
+            "diverged": bool(diverged),
+            "clients": roster._asdict(),
+        }
+
+    def evaluate(self, state: State) -> dict[str, float]:
+        """Measures the global model on the test set. Rates are fractions."""
+        plan, experiment = self.plan, self.experiment
+        thresholds = np.array([experiment.threshold, *experiment.extra_thresholds], np.float32)
+        attack = (plan.attack, state.attack)
+        scores = jax.device_get(
+            score(plan.model, plan.placement, state.weights, attack, self._test, thresholds)
+        )
+        success = scores.attack_success
+        rates = np.stack([scores.accuracy, thresholds * np.nan if success is None else success], 1)
+        # Through the shortest text, so that 0.976 is not written as 0.9760000109672546.
+        values = [float(str(value)) for value in (scores.loss, *rates.ravel())]
+        return dict(zip(self._score_names, [float(scores.constant), *values], strict=True))
+
+    def triggered_blank(self, state: State) -> Samples | None:
+        """What the attack makes of a black and of a white image: a picture of its trigger."""
+        shape = self.plan.setup.input_shape
+        blanks = Samples(np.stack([np.zeros(shape, "f"), np.ones(shape, "f")]), np.zeros(2, "i"))
+        return jax.device_get(_triggered(self.plan.attack, state.attack, blanks))
+
+    def settings(self) -> dict[str, Any]:
+        """Every field of the experiment, with components spelt in full."""
+        plan, fields = self.plan, dataclasses.fields(self.experiment)
+        components = {
+            "model": plan.model,
+            "partition": self.partition,
+            "client_optimizer": plan.recipe.optimizer,
+            "server_optimizer": plan.server_optimizer,
+            "attack": plan.attack,
+            "schedule": plan.schedule,
+            "aggregator": plan.aggregator,
+            "defense": plan.defense,
+        }
+        return (
+            {field.name: getattr(self.experiment, field.name) for field in fields}
+            | {name: component.spell() for name, component in components.items()}
+            | {"data": self.dataset.source}
+        )
+
+    @functools.cached_property
+    def _score_names(self) -> list[str]:
+        suffixes = ["", *(f"@{value}" for value in self.experiment.extra_thresholds)]
+        rates = [name + suffix for suffix in suffixes for name in ("accuracy", "attack_success")]
+        return ["collapsed", "loss", *rates]
+
+    def _place(self, tree: Any) -> Any:
+        return jax.device_put(tree, self.plan.placement.replicated)
+
+    def _check_backdoor(self) -> None:
+        changes, counts = _backdoor_is_measurable(self.plan, self._test)
+        require(changes, "The attack's trigger changes no test input. Move it, or change its value.")
+        require(counts, "All test samples are of the attack's target class. Choose another target.")
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _draw(model: Model, seed: jax.Array) -> tuple[jax.Array, jax.Array, Weights]:
+    key = jax.random.key(seed)
+    return key, key_for(key, Purpose.PRETRAINING), model.init(key_for(key, Purpose.MODEL))
+
+
+@jax.jit
+def _triggered(attack: Any, state: Any, clean: Samples) -> Samples | None:
+    return attack.test_inputs(state, clean)
+
+
+@jax.jit
+def _backdoor_is_measurable(plan: Plan, test: Samples) -> tuple[Any, Any]:
+    clean = Samples(data.as_inputs(test.inputs), test.labels)
+    triggered = plan.attack.test_inputs(plan.attack.init(jax.random.key(0), plan.setup), clean)
+    if triggered is None:
+        return True, True
+    return jnp.any(triggered.inputs != clean.inputs), jnp.any(triggered.labels != clean.labels)

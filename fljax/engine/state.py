@@ -1,0 +1,70 @@
+"""Everything that changes during a run."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fljax.data import Samples, as_inputs
+from fljax.defenses import Server
+from fljax.engine.federation import Federation
+from fljax.engine.plan import Plan
+from fljax.engine.randomness import Purpose, key_for
+from fljax.models import Params, Weights
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """The state after `round` rounds."""
+
+    round: jax.Array
+    key: jax.Array  # It never changes: each draw folds in its purpose and its round.
+    weights: Weights
+    optimizer: Any
+    attack: Any
+    aggregator: Any
+    defense: Any
+    clients: Any  # The defence's state of every client, stacked by id.
+
+    @property
+    def params(self) -> Params:
+        return self.weights.params
+
+    def key_for(self, purpose: Purpose) -> jax.Array:
+        """The key of this purpose in the round that is about to run."""
+        return key_for(self.key, purpose, self.round + 1)
+
+
+def server_view(plan: Plan, federation: Federation, weights: Weights) -> Server:
+    """What the defence may see on the server."""
+    root = Samples(as_inputs(federation.root.inputs), federation.root.labels)
+    return Server(plan.model, weights, root, plan.placement.split)
+
+
+def settled(plan: Plan, state: State) -> State:
+    """Fixes each leaf's placement and type, so that no round is compiled a second time."""
+
+    def strong(leaf: Any) -> jax.Array:
+        leaf = jnp.asarray(leaf)
+        return leaf.astype(leaf.dtype) if leaf.weak_type else leaf
+
+    return plan.placement.replicate(jax.tree.map(strong, state))
+
+
+@jax.jit
+def initial_state(plan: Plan, federation: Federation, key: jax.Array, weights: Weights) -> State:
+    """The state before round 1."""
+    setup, server = plan.setup, server_view(plan, federation, weights)
+    state = State(
+        round=jnp.zeros((), jnp.int32),
+        key=key,
+        weights=weights,
+        optimizer=plan.server_optimizer.build(plan.server_lr).init(weights.params),
+        attack=plan.attack.init(key_for(key, Purpose.ATTACK), setup),
+        aggregator=plan.aggregator.init(setup),
+        defense=plan.defense.init_server(key_for(key, Purpose.DEFENSE), server),
+        clients=jax.vmap(lambda: plan.defense.init_client(setup), axis_size=setup.num_clients)(),
+    )
+    return settled(plan, state)

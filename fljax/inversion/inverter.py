@@ -1,0 +1,223 @@
+"""The inverter of Neural Cleanse, MOTH and FLIP, for many triggers at once.
+
+References:
+    Wang et al., Neural Cleanse, 2019. Tao et al., Model Orthogonalization (MOTH), 2022.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fljax.inversion.goals import Goals
+from fljax.inversion.trigger import Trigger
+from fljax.kernels.layout import on_cpu
+from fljax.kernels.rows import join, select
+from fljax.training.local import cross_entropy, shuffled
+
+Predict = Callable[[jax.Array], jax.Array]
+
+_KAPPA = 2 - 1e-7  # Keeps artanh finite at 0 and 1.
+_COST_UP, _COST_DOWN = 1.5, 1.5**1.5
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 2048  # Images in one pass through the model.
+
+
+class Search(NamedTuple):
+    """Where the search for each trigger stands. Pass it back in to carry on."""
+
+    free: Trigger  # Before the tanh that maps it into [0, 1].
+    cost: jax.Array  # [triggers]; the weight of the mask's size in the loss.
+
+    @classmethod
+    def at(cls, trigger: Trigger, cost: Any) -> "Search":
+        """Starts from stacked triggers."""
+        return cls(_encode(trigger), jnp.full(len(trigger.mask), cost, jnp.float32))
+
+    @classmethod
+    def random(cls, key: jax.Array, count: int, shape: tuple[int, ...], cost: Any) -> "Search":
+        """Starts `count` triggers from uniform noise, for images of this shape."""
+        return cls.at(_uniform(jax.random.split(key, count), shape), cost)
+
+    @property
+    def trigger(self) -> Trigger:
+        return _decode(self.free)
+
+
+class Inversion(NamedTuple):
+    """The smallest trigger that worked for each goal. A failure has a zero mask."""
+
+    trigger: Trigger
+    size: jax.Array  # [triggers], in pixels; infinite for a failure.
+    targets: jax.Array
+
+    @property
+    def succeeded(self) -> jax.Array:
+        return jnp.isfinite(self.size)
+
+    @classmethod
+    def failed(cls, targets: jax.Array, shape: tuple[int, ...]) -> "Inversion":
+        """Nothing found yet for these targets."""
+        count = len(targets)
+        blank = Trigger(jnp.zeros((count, *shape[:2], 1)), jnp.zeros((count, *shape)))
+        return cls(blank, jnp.full(count, jnp.inf, jnp.float32), targets)
+
+
+class _Carry(NamedTuple):
+    search: Search
+    moments: Any
+    streak: jax.Array  # [triggers]; steps in a row that worked (positive) or did not (negative).
+    best: Inversion
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=("steps", "min_success", "patience", "limit", "lr"),
+    meta_fields=("noise", "batch_size"),
+)
+@dataclasses.dataclass(frozen=True)
+class Inverter:
+    """Minimises cross-entropy towards the target plus cost × mask size, by Adam.
+
+    The cost rises while a trigger works and falls while it does not. Triggers are independent,
+    but their images share one batch, and images that belong to no goal cost nothing.
+    """
+
+    steps: Any
+    min_success: Any = 0.9  # The share of its images that a working trigger sends to the target.
+    patience: Any = 10  # Steps in a row before the cost changes.
+    noise: float = 0.01  # A new best is jittered by this much in place of its step; 0 is off.
+    limit: Any = None  # Bounds the free variables, so that a pixel can come back to life.
+    batch_size: int | None = None  # Images per trigger and step; None is all of its images.
+    lr: Any = 0.1
+
+    def invert(
+        self, keys: jax.Array, predict: Predict, images: jax.Array, goals: Goals, start: Search
+    ) -> tuple[Inversion, Search]:
+        """Searches for one trigger for each goal.
+
+        Args:
+            keys: One for each trigger, so that grouping triggers changes only rounding.
+            predict: A frozen model, from images to logits.
+            images: The pool, `[images, height, width, channels]`, in [0, 1].
+        """
+        optimizer = optax.adam(self.lr, b1=0.5, b2=0.9)
+        order_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        order = jax.vmap(shuffled)(order_keys, goals.members)
+        limit = min(self.batch_size or len(images), len(images))
+
+        def step(index: jax.Array, carry: _Carry) -> _Carry:
+            (free, cost), moments, streak, best = carry
+            trigger, pull_back = jax.vjp(_decode, free)
+            grads, success = _gradient(predict, trigger, images, goals, order, limit, index)
+            grads = grads._replace(mask=grads.mask + cost[:, None, None, None])
+            updates, moments = optimizer.update(pull_back(grads)[0], moments)
+            free = optax.apply_updates(free, updates)
+
+            works = (success >= self.min_success) & goals.members.any(axis=1)
+            improved = works & (trigger.size < best.size)
+            best = select(improved, Inversion(trigger, trigger.size, goals.targets), best)
+            if self.noise:
+                fresh = jax.vmap(jax.random.fold_in, (0, None))(noise_keys, index)
+                free = select(improved, _encode(self._jitter(fresh, trigger)), free)
+            if self.limit is not None:
+                free = jax.tree.map(lambda x: jnp.clip(x, -self.limit, self.limit), free)
+            cost, streak = self._adapt(cost, streak, works)
+            return _Carry(Search(free, cost), moments, streak, best)
+
+        nothing = Inversion.failed(goals.targets, images.shape[1:])
+        carry = _Carry(start, optimizer.init(start.free), jnp.zeros(len(keys), int), nothing)
+        carry = jax.lax.fori_loop(0, self.steps, step, carry)
+        return carry.best, carry.search
+
+    def _jitter(self, keys: jax.Array, trigger: Trigger) -> Trigger:
+        draws = _uniform(keys, trigger.pattern.shape[1:])
+        return jax.tree.map(lambda x, draw: x + self.noise * (2 * draw - 1), trigger, draws)
+
+    def _adapt(self, cost: jax.Array, streak: jax.Array, works: jax.Array) -> Any:
+        streak = jnp.where(works, jnp.maximum(streak, 0) + 1, jnp.minimum(streak, 0) - 1)
+        due = jnp.abs(streak) >= self.patience
+        changed = jnp.where(works, cost * _COST_UP, cost / _COST_DOWN)
+        # A search that goes on for many rounds must not drive the cost to 0 or infinity.
+        return jnp.where(due, jnp.clip(changed, 1e-12, 1e12), cost), jnp.where(due, 0, streak)
+
+
+def _gradient(
+    predict: Predict,
+    trigger: Trigger,
+    images: jax.Array,
+    goals: Goals,
+    order: jax.Array,
+    limit: int,
+    step: jax.Array,
+) -> tuple[Trigger, jax.Array]:
+    """The cross-entropy's gradient and the share of successes, for each trigger.
+
+    All (trigger, image) pairs of this step are packed end to end and taken a block at a time.
+    """
+    available = goals.members.sum(axis=1)
+    counts = jnp.minimum(available, limit)
+    ends = jnp.cumsum(counts)
+    scale = jnp.where(goals.summed, 1, 1 / jnp.maximum(counts, 1))
+    block = _block_size(len(counts) * limit)
+
+    def add_block(index: jax.Array, totals: Any) -> Any:
+        pair = index * block + jnp.arange(block)
+        real = pair < ends[-1]
+        owner = jnp.minimum((pair[:, None] >= ends).sum(axis=1), len(ends) - 1)
+        place = (pair - ends[owner] + (step + 1) * counts[owner]) % jnp.maximum(available[owner], 1)
+        chosen, targets = images[order[owner, place]], goals.targets[owner]
+
+        def loss(trigger: Trigger) -> tuple[jax.Array, jax.Array]:
+            logits = predict(trigger.take(owner).stamp(chosen))
+            losses = jnp.where(real, scale[owner] * cross_entropy(logits, targets), 0)
+            return losses.sum(), real & (logits.argmax(axis=1) == targets)
+
+        grads, hits = jax.grad(loss, has_aux=True)(trigger)
+        return optax.tree.add(totals[0], grads), totals[1].at[owner].add(hits)
+
+    totals = (optax.tree.zeros_like(trigger), jnp.zeros_like(counts))
+    grads, hits = jax.lax.fori_loop(0, -(-ends[-1] // block), add_block, totals)
+    return grads, hits / jnp.maximum(counts, 1)
+
+
+def _block_size(most: int) -> int:
+    """A multiple of the vector width that fits the cache and leaves little padding."""
+    if not on_cpu():
+        return min(most, _ACCELERATOR_BLOCK)
+    sizes = range(16, _CPU_BLOCK + 1, 16)
+    return min(sizes, key=lambda size: math.ceil(most / size) * (size + 4))
+
+
+def loss_change(predict: Predict, images: jax.Array, start: Trigger, found: Inversion) -> jax.Array:
+    """MOTH's score: the share of each image's loss that inversion removed, `[triggers, images]`.
+
+    It is 0 where the inversion failed or the loss was 0 at the start.
+    """
+
+    def losses(goal: tuple[Trigger, jax.Array]) -> jax.Array:
+        trigger, target = goal
+        return cross_entropy(predict(trigger.stamp(images)), jnp.full(len(images), target))
+
+    both = join((start, found.targets), (found.trigger, found.targets))
+    before, after = jnp.split(jax.lax.map(losses, both), 2)
+    return jnp.where(found.succeeded[:, None] & (before > 0), (before - after) / before, 0)
+
+
+def _decode(free: Trigger) -> Trigger:
+    return jax.tree.map(lambda x: jnp.tanh(x) / _KAPPA + 0.5, free)
+
+
+def _encode(trigger: Trigger) -> Trigger:
+    return jax.tree.map(lambda x: jnp.arctanh((jnp.clip(x, 0, 1) - 0.5) * _KAPPA), trigger)
+
+
+def _uniform(keys: jax.Array, shape: tuple[int, ...]) -> Trigger:
+    height, width, channels = shape
+    draws = jax.vmap(lambda key: jax.random.uniform(key, (channels + 1, height * width)))(keys)
+    planes = draws.swapaxes(1, 2).reshape(len(keys), height, width, channels + 1)
+    return Trigger(planes[..., :1], planes[..., 1:])

@@ -1,0 +1,55 @@
+"""Moving data without letting XLA fuse the move into a slow loop."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+
+
+def on_cpu() -> bool:
+    """Whether programs run on a CPU, where small blocks that stay in the cache win."""
+    return jax.default_backend() == "cpu"
+
+
+def unfused(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Runs `function` as a loop of its own. Use it inside a custom VJP only.
+
+    On a CPU, XLA fuses the reshape before a matrix product into the loop that feeds it. The
+    index arithmetic then stops vectorisation, which makes that loop several times slower.
+    `lax.optimization_barrier` does not prevent this on jax 0.10.
+    """
+    if not on_cpu():
+        return function(*arrays)
+    return set_xla_metadata(jax.jit(function)(*arrays), inlineable="false")
+
+
+def take_rows(x: jax.Array, rows: np.ndarray | jax.Array) -> jax.Array:
+    """`x[rows]` for indices known to be in range."""
+    return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@jax.custom_vjp
+def swap_leading(x: jax.Array) -> jax.Array:
+    """`[a, b, n]` to `[b, a, n]`, as a gather, which XLA cannot defer into the next loop."""
+    a, b, n = x.shape
+    order = np.arange(a * b).reshape(a, b).T.ravel()
+    return unfused(functools.partial(take_rows, rows=order), x.reshape(a * b, n)).reshape(b, a, n)
+
+
+swap_leading.defvjp(lambda x: (swap_leading(x), None), lambda _, grad: (swap_leading(grad),))
+
+
+@jax.custom_vjp
+def _transpose(x: jax.Array) -> jax.Array:
+    return unfused(jnp.transpose, x)
+
+
+_transpose.defvjp(lambda x: (_transpose(x), None), lambda _, grad: (_transpose(grad),))
+
+
+def batch_last(x: jax.Array) -> jax.Array:
+    """`[batch, ...]` to `[..., batch]`."""
+    return _transpose(x.reshape(len(x), -1)).reshape(*x.shape[1:], len(x))

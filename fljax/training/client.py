@@ -1,0 +1,57 @@
+"""What a client knows, and the hooks through which attacks and defences change its training."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from fljax.components import Component
+from fljax.models import Model, Params, Weights
+from fljax.training.local import Batch, ClientData, Recipe, cross_entropy, fit
+
+
+@dataclasses.dataclass(frozen=True)
+class Client:
+    """One client on one visit."""
+
+    key: jax.Array  # Folded from the seed, the round and the client's id.
+    model: Model
+    weights: Weights  # The global model.
+    data: ClientData
+    recipe: Recipe
+    message: Any  # What the defence sent from the server.
+    state: Any  # What the defence left with this client on its last visit.
+
+    def stream(self, number: int) -> jax.Array:
+        """A key for a plug-in's own draws, which leaves the order of the batches as it is."""
+        return jax.random.fold_in(self.key, 2**31 - 1 - number)
+
+
+class Trainer(Component):
+    """Local training. Override `batch` or `loss` for one step of it, or `train` for all of it."""
+
+    def train(self, client: Any) -> tuple[Weights, Any]:
+        """Returns the local model and the client's new state."""
+        prepare = functools.partial(self.batch, client)
+        loss = functools.partial(self.loss, client)
+        start = (client.key, client.model, client.weights, client.data, client.recipe)
+        return fit(*start, prepare=prepare, loss=loss), client.state
+
+    def batch(self, client: Any, key: jax.Array, batch: Batch) -> Batch:
+        """Changes a batch before the model sees it."""
+        return batch
+
+    def loss(self, client: Any, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
+        """The scalar to minimise."""
+        return batch.mean(cross_entropy(logits, batch.labels))
+
+    def passes(self, recipe: Recipe) -> Any:
+        """Roughly how many passes a visit makes over the data. It only balances the devices."""
+        return recipe.epochs
+
+    @property
+    def changes_training(self) -> bool:
+        """Whether a hook is overridden."""
+        hooks = ("train", "batch", "loss")
+        return any(getattr(type(self), hook) is not getattr(Trainer, hook) for hook in hooks)

@@ -1,0 +1,70 @@
+"""Optax's optimisers, spelt as components."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fljax import components, spelling
+from fljax.values import SettingError, require
+
+_NAMES = "sgd adam adamw adabelief adagrad adamax amsgrad lion nadam radam rmsprop yogi"
+OPTIMIZERS: dict[str, Callable[..., Any]] = {name: getattr(optax, name) for name in _NAMES.split()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """An optax factory and its arguments, less the learning rate, which is traced."""
+
+    factory: Callable[..., Any] = optax.sgd
+    options: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def resolve(cls, value: Any) -> Self:
+        """Accepts a spelling such as `adam(b1=0.8)`, a factory, or a `functools.partial` of one."""
+        call = spelling.Call("The optimizer")
+        if isinstance(value, str):
+            call = spelling.parse(value, "optimizer")
+            value = spelling.find(call.name, OPTIMIZERS, "optimizer")
+        elif isinstance(value, functools.partial):
+            value, call = value.func, spelling.Call(call.name, value.args, value.keywords)
+        require(
+            inspect.isfunction(value) or isinstance(value, functools.partial),
+            "An optimizer is a name or an optax factory, such as optax.adam without the call.",
+        )
+        options = components.bind(value, call)
+        require(
+            "learning_rate" in inspect.signature(value).parameters
+            and "learning_rate" not in options,
+            f"{call.name} must take its learning_rate from client_lr or server_lr.",
+        )
+        optimizer = cls(value, tuple((k, spelling.plain(v, k)) for k, v in options.items()))
+        try:
+            jax.eval_shape(optimizer._trial_step)
+        except (TypeError, ValueError) as error:
+            raise SettingError(f"The optimizer {optimizer.spell()} fails: {error}") from None
+        return optimizer
+
+    def spell(self) -> str:
+        """The text that `resolve` turns back into this."""
+        names = (name for name, factory in OPTIMIZERS.items() if factory is self.factory)
+        arguments = {name: spelling.write_value(value) for name, value in self.options}
+        return spelling.write(next(names, spelling.dotted_name(self.factory)), arguments, self.factory)
+
+    @property
+    def is_sgd(self) -> bool:
+        return self.factory is optax.sgd
+
+    def build(self, lr: Any, momentum: Any = None) -> optax.GradientTransformation:
+        """The transformation. `momentum` serves SGD only, unless its own options give one."""
+        defaults = {"momentum": momentum} if self.is_sgd else {}
+        return self.factory(learning_rate=lr, **(defaults | dict(self.options)))
+
+    def _trial_step(self) -> Any:
+        transformation, params = self.build(1.0), jnp.zeros(1)
+        return transformation.update(params, transformation.init(params), params)
