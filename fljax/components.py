@@ -44,7 +44,8 @@ class Component:
         dataclasses.dataclass(frozen=True)(cls)
         # The base's own guards serve, and a user may still apply `dataclass(frozen=True)`.
         del cls.__setattr__, cls.__delattr__
-        jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
+        flatten, unflatten = functools.partial(_flatten, cls), functools.partial(_unflatten, cls)
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
         if kind:
             cls.kind, cls.named = kind, {}
         if name:
@@ -70,7 +71,9 @@ class Component:
         if isinstance(value, type) and issubclass(value, cls):
             value = construct(value, bind(value, call))
         else:
-            require(not (call.args or call.kwargs), f"{call.name} takes no arguments as {cls.kind}.")
+            require(
+                not (call.args or call.kwargs), f"{call.name} takes no arguments as {cls.kind}."
+            )
         return _conformed(value if isinstance(value, cls) else cls.adapt(value), call.name)
 
     @classmethod
@@ -139,8 +142,8 @@ def _traced_and_static(cls: type) -> tuple[list[str], list[str]]:
     return traced, [name for name in hints if name not in traced]
 
 
-def _flatten(component: Component) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    traced, static = _traced_and_static(type(component))
+def _flatten(cls: type, component: Component) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    traced, static = _traced_and_static(cls)
     return (
         tuple(getattr(component, name) for name in traced),
         tuple(getattr(component, name) for name in static),

@@ -2,12 +2,11 @@
 
 import dataclasses
 import difflib
-import functools
 import math
 import numbers
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 
@@ -57,7 +56,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"{guess}Choose from: {', '.join(known)}."
 
 
-@functools.cache
 def field_hints(cls: type) -> dict[str, Any]:
     """Maps each constructor field of a dataclass to its annotation."""
     hints = typing.get_type_hints(cls, include_extras=True)
@@ -65,10 +63,11 @@ def field_hints(cls: type) -> dict[str, Any]:
 
 
 def mentions(hint: Any, kinds: type | tuple[type, ...]) -> bool:
-    """Whether one of `kinds`, or a subclass, appears anywhere in the annotation."""
+    """Whether one of `kinds`, or a subclass, appears in the annotation, outside a signature."""
     if isinstance(hint, type):
         return issubclass(hint, kinds)
-    return any(mentions(part, kinds) for part in typing.get_args(hint))
+    parts = () if typing.get_origin(hint) is Callable else typing.get_args(hint)
+    return any(mentions(part, kinds) for part in parts)
 
 
 def conform(value: Any, hint: Any, label: str) -> Any:
@@ -79,7 +78,8 @@ def conform(value: Any, hint: Any, label: str) -> Any:
         1.0
     """
     converted = _convert(value, hint)
-    require(converted is not _MISFIT, f"{label} must be {_describe(hint)}, not {value!r}.")
+    if converted is _MISFIT:
+        raise SettingError(f"{label} must be {_describe(hint)}, not {value!r}.")
     return converted
 
 

@@ -43,11 +43,27 @@ class BadNets(Attack, name="badnets"):
         )
         triggers.bar_pixels(setup.input_shape, self.row, self.col)
 
+    def check_test_set(self, test: Samples) -> None:
+        require(
+            np.any(test.labels != self.target),
+            f"All test samples are of the attack's target={self.target}. Choose another.",
+        )
+        rows, columns = triggers.bar_pixels(test.inputs.shape[1:], self.row, self.col).T
+        covered = test.inputs[:, rows, columns] / (255 if test.inputs.dtype == np.uint8 else 1)
+        changed = np.mean(np.abs(covered - self.value).max(axis=(1, 2)) > 1 / 255)
+        require(
+            changed >= 0.1,
+            f"The trigger changes only {100 * changed:.1f} % of the test inputs, which already "
+            f"have the value {self.value:g} there. Set the attack's value, row or col.",
+        )
+
     def passes(self, recipe: Recipe) -> Any:
         return self.epochs
 
     def train(self, client: Attacker) -> tuple[Weights, Any]:
-        own = Recipe(self.epochs, self._lr, self.momentum, self.weight_decay, client.recipe.batch_size)
+        own = Recipe(
+            self.epochs, self._lr, self.momentum, self.weight_decay, client.recipe.batch_size
+        )
         local, state = super().train(dataclasses.replace(client, recipe=own))
         scale = client.boost if self.scale is None else self.scale
         scaled = jax.tree.map(lambda w, g: w + (scale - 1) * (w - g), local, client.weights)
@@ -56,7 +72,9 @@ class BadNets(Attack, name="badnets"):
     def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
         size = len(batch.labels)
         # Batches are shuffled, so their first samples are a fresh random choice.
-        place, count = (jnp.arange(size), size) if self.redraw else (batch.positions, client.data.size)
+        place, count = (
+            (jnp.arange(size), size) if self.redraw else (batch.positions, client.data.size)
+        )
         poisoned = place < jnp.maximum(jnp.round(self.poison * count), self.poison > 0)
         return batch._replace(
             inputs=self.trigger(batch.inputs.shape[1:], client).stamp(batch.inputs, poisoned),
@@ -76,7 +94,7 @@ class BadNets(Attack, name="badnets"):
     def _own_pixels(self, count: int, attacker: Attacker) -> Any:
         return True
 
-    def _lr(self, epoch: jax.Array) -> jax.Array:
+    def _lr(self, epoch: jax.Array) -> Any:
         drops = sum(5 * epoch >= fifths * self.epochs for fifths in (1, 4))
         return self.lr * self.lr_decay**drops
 

@@ -53,6 +53,9 @@ class Attack(Trainer, kind="attack"):
     knowledge: ClassVar[Literal["own", "honest"]] = "own"  # Whose updates make up the pool.
     probes_rule: ClassVar[bool] = False
 
+    def check_test_set(self, test: Samples) -> None:
+        """Raises `ValueError` if success cannot be measured on these stored NumPy samples."""
+
     def init(self, key: jax.Array, setup: Setup) -> Any:
         """The state before the first round."""
         return ()

@@ -22,7 +22,7 @@ class Samples(NamedTuple):
     labels: Any
 
 
-def as_inputs(stored: jax.Array) -> jax.Array:
+def as_inputs(stored: Any) -> jax.Array:
     """What models and triggers see: float32, with stored bytes scaled to [0, 1]."""
     return stored.astype(jnp.float32) / 255 if stored.dtype == jnp.uint8 else stored
 

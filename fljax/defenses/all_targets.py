@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense, Server, check_can_invert
-from fljax.inversion import Inversion, Inverter, Search, universal
+from fljax.inversion import Inversion, Inverter, Search, Trigger, universal
 from fljax.kernels.rows import join, select, take
 from fljax.models import Params, Weights
 from fljax.training import Batch, Client
-from fljax.values import Count, NonNegative, Positive, Share
+from fljax.values import Count, Index, NonNegative, Positive, Share
 
 
 class AllTargetsState(NamedTuple):
@@ -22,16 +22,22 @@ class AllTargetsState(NamedTuple):
 
 
 class AllTargets(Defense, name="all_targets"):
-    """The server inverts a trigger for every class; clients only stamp them on their images."""
+    """The server inverts a trigger for every class; clients only stamp them on their images.
 
-    steps: Count = 30  # Of the inverter, in each round.
-    images: Count = 20  # Root images for each class and step.
-    restart: Share = 0.2  # The chance, for each class and round, that the search starts afresh.
-    bank: Count = 10
-    stamped: Share = 0.5  # Of each batch.
-    margin: NonNegative = 20.0  # By which the true logit must beat the trigger's target.
-    strength: NonNegative = 0.1  # The weight of the margin in the loss.
-    max_grad_norm: Positive = 2.0
+    fljax's own method. The server sees only the aggregated model and its root set.
+    """
+
+    steps: Count = 20  # Of the inverter, in each round.
+    images: Count = 16  # Root images for each class and step.
+    min_success: Share = 0.6  # A low bar finds a backdoor while it is still forming.
+    restart: Share = 0.1  # The chance, for each class and round, that the search starts afresh.
+    bank: Count = 10  # The smallest triggers so far, which are sent beside the latest.
+    stamped: Share = 0.75  # Of each batch.
+    partial: Share = 0.7  # Of the stamps, those that are only a square part of their trigger.
+    radius: Index = 3  # Of that square, in pixels from its centre.
+    margin: NonNegative = 20.0  # By which the true logit should beat the trigger's target.
+    strength: NonNegative = 1.0  # The weight of the margin in the loss.
+    max_grad_norm: Positive = 8.0
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "all_targets")
@@ -49,7 +55,15 @@ class AllTargets(Defense, name="all_targets"):
         classes = state.latest.targets
         restarts = jax.random.bernoulli(coin_key, self.restart, classes.shape)
         start = select(restarts, _fresh_search(start_key, server), state.search)
-        inverter = Inverter(self.steps, patience=3, noise=0, limit=4, batch_size=self.images)
+        inverter = Inverter(
+            self.steps,
+            self.min_success,
+            patience=3,
+            noise=0,
+            limit=4,
+            batch_size=self.images,
+            lr=0.3,
+        )
         goals = universal(server.root.labels, classes)
         latest, search = server.invert(search_key, inverter, goals, start)
         known = join(state.bank, latest)
@@ -65,11 +79,13 @@ class AllTargets(Defense, name="all_targets"):
     def batch(self, client: Client, key: jax.Array, batch: Batch) -> Batch:
         known: Inversion = client.message
         size = len(batch.labels)
-        # Weights go with size⁻², so a failed inversion, of infinite size, is never drawn.
-        drawn = take(known, jax.random.categorical(key, -2 * jnp.log(known.size), shape=(size,)))
+        choice_key, part_key = jax.random.split(key)
+        # Weights go with size⁻⁴, so a failed inversion, of infinite size, is never drawn.
+        choice = jax.random.categorical(choice_key, -4 * jnp.log(known.size), shape=(size,))
+        drawn = take(known, choice)
         stamped = (jnp.arange(size) < self.stamped * batch.mask.sum()) & drawn.succeeded
         return batch._replace(
-            inputs=drawn.trigger.stamp(batch.inputs, stamped),
+            inputs=self.parts(part_key, drawn.trigger).stamp(batch.inputs, stamped),
             extra=jnp.where(stamped, drawn.targets, batch.labels),
         )
 
@@ -79,7 +95,25 @@ class AllTargets(Defense, name="all_targets"):
         shortfall = jnp.where(targets != batch.labels, jax.nn.relu(self.margin - lead), 0)
         return super().loss(client, logits, batch, params) + self.strength * batch.mean(shortfall)
 
+    def parts(self, key: jax.Array, triggers: Trigger) -> Trigger:
+        """Cuts some of the stacked triggers down to a square around one of their own pixels.
+
+        An inverted trigger mixes the backdoor with strokes of the target class. Trained on the
+        whole, a model learns to spot those strokes and keeps the backdoor.
+        """
+        count, height, width, _ = triggers.mask.shape
+        place, coin = jax.random.uniform(key, (2, count, 1))
+        mass = jnp.cumsum(jnp.square(triggers.mask).reshape(count, -1), axis=1)
+        row, column = jnp.divmod((mass < place * mass[:, -1:]).sum(axis=1, keepdims=True), width)
+        reach = jnp.where(coin < self.partial, self.radius, height + width)
+        rows, columns = (
+            abs(jnp.arange(n) - at) <= reach for n, at in ((height, row), (width, column))
+        )
+        square = rows[:, :, None, None] & columns[:, None, :, None]
+        return triggers._replace(mask=jnp.where(square, triggers.mask, 0))
+
 
 def _fresh_search(key: jax.Array, server: Server) -> Search:
-    free, cost = Search.random(key, server.model.num_classes, server.model.input_shape, 0.01)
-    return Search(free._replace(mask=free.mask - 2), cost)  # A faint mask shrinks sooner.
+    free, cost = Search.random(key, server.model.num_classes, server.model.input_shape, 0.03)
+    # A bright start wakes the units that a backdoor uses; from a faint one they give no gradient.
+    return Search(free._replace(pattern=free.pattern + 1), cost)

@@ -104,7 +104,8 @@ class Lin(Defense, name="lin"):
         steps = jnp.where(used.any(), self.client_steps, 0)
         predict = functools.partial(client.model.logits, client.weights)
         keys = jax.random.split(client.stream(4))
-        return Inverter(steps, self.min_success).invert(keys, predict, images, goals, start)[0]
+        inverter = Inverter(steps, self.min_success, cpu_block=32)
+        return inverter.invert(keys, predict, images, goals, start)[0]
 
     def _rescore(
         self, key: jax.Array, state: LinState, server: Server, targets: jax.Array

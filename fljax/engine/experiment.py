@@ -50,7 +50,9 @@ class Experiment:
     client_optimizer: Any = _setting("sgd", "An optax optimizer, such as adam(b1=0.8).")
     server_optimizer: Any = _setting("sgd", "An optax optimizer; its gradient is −aggregate.")
     server_lr: Positive = _setting(1.0, "The server's learning rate.")
-    weighting: Literal["uniform", "samples"] = _setting("uniform", "Of updates: uniform or samples.")
+    weighting: Literal["uniform", "samples"] = _setting(
+        "uniform", "Of updates: uniform or samples."
+    )
     attack: Any = _setting("none", "What attackers do, such as dba(target=2).")
     attackers: Index | _Fraction = _setting(4, "A count of clients, or a share below 1.")
     schedule: Any = _setting(

@@ -54,11 +54,14 @@ class Federation:
 
         # A generous power of two, so that other seeds can share the compiled round.
         roomy = int(max(sizes.max(), min(3 * sizes.mean(), len(rows))))
-        table = (rows[np.argsort(owners, kind="stable")], np.cumsum(sizes) - sizes, sizes)
         return cls(
-            store,
-            Samples(store.inputs[root], store.labels[root]),
-            *(column.astype(np.int32) for column in (*table, ranks, attackers)),
+            store=store,
+            root=Samples(store.inputs[root], store.labels[root]),
+            rows=rows[np.argsort(owners, kind="stable")],
+            starts=np.cumsum(sizes) - sizes,
+            sizes=sizes,
+            ranks=ranks,
+            attackers=attackers,
             capacity=1 << (roomy - 1).bit_length(),
         )
 

@@ -42,7 +42,9 @@ def start_devices(wanted: int | None) -> list[Any]:
     flags = os.environ.get("XLA_FLAGS", "")
     if "xla_cpu_collective_call" not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} {_PATIENT_COLLECTIVES}"
-    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in flags
+    chosen_by_user = (
+        jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags
+    )
     if not chosen_by_user:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         count = max(min(wanted or 0, MAX_HOST_DEVICES), min(cores or 1, _DEFAULT_HOST_DEVICES))
@@ -82,6 +84,19 @@ class Placement:
         """Inside a program, gives every device a whole copy."""
         return jax.lax.with_sharding_constraint(tree, self.replicated)
 
+    def by_columns(self, tree: Any, axis: int = 1) -> Any:
+        """Inside a program, divides this axis among the devices, in each leaf that has it."""
+
+        def constrain(x: jax.Array) -> jax.Array:
+            spec = (
+                PartitionSpec(*[None] * axis, _AXIS)
+                if x.ndim > axis and x.size
+                else PartitionSpec()
+            )
+            return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
+
+        return jax.tree.map(constrain, tree)
+
     def split(self, function: Program, shared: Any, rows: Any) -> Any:
         """Runs `function(shared, some_rows)` on each device's share of the rows, and joins them.
 
@@ -100,13 +115,13 @@ class Placement:
         Args:
             like: The shapes and types of one job's result.
         Returns:
-            The results. Matrices are sharded by columns, as rules want them.
+            The results. They are sharded by columns, as rules want them.
         """
         count, idle = len(jobs.roles), len(programs)
         spare = -count % len(self.devices)
         roles = jnp.pad(jobs.roles, (0, spare), constant_values=idle)
         costs = jnp.pad(jobs.costs, (0, spare))
-        order = jnp.lexsort((-costs, roles, _assign(costs, len(self.devices))))
+        order = self.replicate(jnp.lexsort((-costs, roles, _assign(costs, len(self.devices)))))
 
         def run_share(shared: Any, share: Any) -> Any:
             roles, inputs = share
@@ -118,8 +133,8 @@ class Placement:
             return results
 
         dealt = (roles[order], take(jobs.inputs, jnp.minimum(order, count - 1)))
-        results = jax.tree.map(self._by_columns, self._on_shares(run_share, shared, dealt))
-        return take(results, jnp.argsort(order)[:count])
+        results = self.by_columns(self._on_shares(run_share, shared, dealt))
+        return self.by_columns(take(results, jnp.argsort(order)[:count]))
 
     def _run_range(
         self, program: Callable[[Any], Any], clients: Any, first: Any, end: Any, results: Any
@@ -147,10 +162,6 @@ class Placement:
             on_device, mesh=self.mesh, in_specs=(whole, divided), out_specs=divided, check_vma=False
         )
         return padded(functools.partial(mapped, shared), rows, multiple=len(self.devices))
-
-    def _by_columns(self, x: jax.Array) -> jax.Array:
-        spec = PartitionSpec(None, _AXIS) if x.ndim == 2 and x.size else PartitionSpec()
-        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
 
 def _assign(costs: jax.Array, num_devices: int) -> jax.Array:

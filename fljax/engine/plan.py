@@ -6,7 +6,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fljax.aggregators import Aggregator, FedAvg
 from fljax.attacks import Attack, NoAttack
@@ -77,10 +76,12 @@ class Plan:
                 num_classes=model.num_classes,
                 num_clients=e.clients,
                 clients_per_round=e.clients_per_round,
-                num_params=optax.tree.size(model.shapes.params),
+                num_params=sum(leaf.size for leaf in jax.tree.leaves(model.shapes.params)),
                 root_size=len(federation.root.labels),
             ),
-            placement=Placement(tuple(chosen), chunk_size or (1 if on_cpu() else _ACCELERATOR_CHUNK)),
+            placement=Placement(
+                tuple(chosen), chunk_size or (1 if on_cpu() else _ACCELERATOR_CHUNK)
+            ),
         )
         plan._check_components()
         plan._check_attackers(e)
@@ -141,10 +142,11 @@ class Plan:
         states = setup.num_clients * _bytes(jax.eval_shape(lambda: self.defense.init_client(setup)))
         states += _bytes(jax.eval_shape(lambda: self.aggregator.init(setup)))
         needed, limit = data_bytes + _COPIES_OF_UPDATES * updates + states, memory_limit(devices)
+        culprit = "clients" if states > updates else "clients_per_round"
         require(
             needed <= limit,
             f"This run needs about {needed / 1e9:.1f} GB on each device, which has "
-            f"{limit / 1e9:.1f} GB. Lower {'clients' if states > updates else 'clients_per_round'}.",
+            f"{limit / 1e9:.1f} GB. Lower {culprit}.",
         )
 
 

@@ -67,7 +67,7 @@ def run_round(plan: Plan, federation: Federation, state: State) -> tuple[State, 
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state.weights)])
     diverged = ~(finite.all() & (updates.mask & witnesses).any())
     roster = Roster(ids, attacking, norms, aggregate.accepted, aggregate.weight)
-    return settled(plan, state), *plan.placement.replicate((roster, diverged))
+    return plan.placement.replicate((settled(plan, state), roster, diverged))
 
 
 def _prepare_attack(
@@ -132,12 +132,16 @@ def _train_clients(
     attacking: jax.Array,
 ) -> tuple[Updates, State]:
     own_training = attacking & plan.attack.changes_training
-    passes = jnp.where(own_training, plan.attack.passes(plan.recipe), plan.defense.passes(plan.recipe))
+    passes = jnp.where(
+        own_training, plan.attack.passes(plan.recipe), plan.defense.passes(plan.recipe)
+    )
     sizes, memories = federation.sizes[ids].astype(jnp.float32), take(state.clients, ids)
     model, batches = _flat(state.weights), jnp.ceil(sizes / plan.recipe.batch_size)
     (params, buffers), memories = plan.placement.map_clients(
         [_Briefing.defend, _Briefing.attack][: 1 + plan.attack.changes_training],
-        _Briefing(plan, federation, state.key_for(Purpose.CLIENT), state.weights, message, state.attack),
+        _Briefing(
+            plan, federation, state.key_for(Purpose.CLIENT), state.weights, message, state.attack
+        ),
         Jobs((ids, memories), own_training.astype(int), passes * batches),
         like=(model, take(memories, 0)),
     )
@@ -180,7 +184,9 @@ def _craft(
 
 def _step_server(plan: Plan, state: State, aggregate: Aggregate) -> State:
     params, buffers = state.weights
-    direction, drift = plan.placement.replicate((aggregate.params, aggregate.buffers))
+    # Without the first constraint, XLA gathers all the updates and not just their aggregate.
+    columns = plan.placement.by_columns((aggregate.params, aggregate.buffers), axis=0)
+    direction, drift = plan.placement.replicate(columns)
     unravel = ravel_pytree(params)[1]
     optimizer = plan.server_optimizer.build(plan.server_lr)
     step, moments = optimizer.update(unravel(-direction), state.optimizer, params)

@@ -1,6 +1,5 @@
 """An experiment that is ready to run, one round at a time."""
 
-import dataclasses
 import functools
 import math
 import time
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax import data
-from fljax.data import Partition, Samples
+from fljax.data import Partition
 from fljax.engine.experiment import Experiment
 from fljax.engine.federation import Federation
 from fljax.engine.plan import Plan
@@ -51,8 +50,8 @@ class Simulation:
         federation = Federation.build(self.dataset, self.partition, experiment)
         self.client_sizes: np.ndarray = federation.sizes
         self.plan = Plan.build(experiment, federation, devices, chunk_size)
+        self.plan.attack.check_test_set(self.dataset.test)
         self.federation, self._test = self._place((federation, self.dataset.test))
-        self._check_backdoor()
 
     def init(self, on_round: Callable[[], object] = lambda: None) -> State:
         """Draws the model and pre-trains it, calling `on_round` after each round of that.
@@ -60,7 +59,9 @@ class Simulation:
         Raises:
             FloatingPointError: Pre-training diverged.
         """
-        key, pretraining_key, weights = self._place(_draw(self.plan.model, np.uint32(self.experiment.seed)))
+        key, pretraining_key, weights = self._place(
+            _draw(self.plan.model, np.uint32(self.experiment.seed))
+        )
         if self.experiment.pretrain_rounds:
             clean = self.plan.pretraining()
             state = initial_state(clean, self.federation, pretraining_key, weights)
@@ -119,16 +120,10 @@ class Simulation:
         values = [float(str(value)) for value in (scores.loss, *rates.ravel())]
         return dict(zip(self._score_names, [float(scores.constant), *values], strict=True))
 
-    def triggered_blank(self, state: State) -> Samples | None:
-        """What the attack makes of a black and of a white image: a picture of its trigger."""
-        shape = self.plan.setup.input_shape
-        blanks = Samples(np.stack([np.zeros(shape, "f"), np.ones(shape, "f")]), np.zeros(2, "i"))
-        return jax.device_get(_triggered(self.plan.attack, state.attack, blanks))
-
-    def settings(self) -> dict[str, Any]:
-        """Every field of the experiment, with components spelt in full."""
-        plan, fields = self.plan, dataclasses.fields(self.experiment)
-        components = {
+    def components(self) -> dict[str, Any]:
+        """The object behind each field of the experiment that names a component."""
+        plan = self.plan
+        return {
             "model": plan.model,
             "partition": self.partition,
             "client_optimizer": plan.recipe.optimizer,
@@ -138,11 +133,11 @@ class Simulation:
             "aggregator": plan.aggregator,
             "defense": plan.defense,
         }
-        return (
-            {field.name: getattr(self.experiment, field.name) for field in fields}
-            | {name: component.spell() for name, component in components.items()}
-            | {"data": self.dataset.source}
-        )
+
+    def settings(self) -> dict[str, Any]:
+        """Every field of the experiment, with components spelt in full."""
+        spelt = {name: component.spell() for name, component in self.components().items()}
+        return vars(self.experiment) | spelt | {"data": self.dataset.source}
 
     @functools.cached_property
     def _score_names(self) -> list[str]:
@@ -153,27 +148,8 @@ class Simulation:
     def _place(self, tree: Any) -> Any:
         return jax.device_put(tree, self.plan.placement.replicated)
 
-    def _check_backdoor(self) -> None:
-        changes, counts = _backdoor_is_measurable(self.plan, self._test)
-        require(changes, "The attack's trigger changes no test input. Move it, or change its value.")
-        require(counts, "All test samples are of the attack's target class. Choose another target.")
-
 
 @functools.partial(jax.jit, static_argnames="model")
 def _draw(model: Model, seed: jax.Array) -> tuple[jax.Array, jax.Array, Weights]:
     key = jax.random.key(seed)
     return key, key_for(key, Purpose.PRETRAINING), model.init(key_for(key, Purpose.MODEL))
-
-
-@jax.jit
-def _triggered(attack: Any, state: Any, clean: Samples) -> Samples | None:
-    return attack.test_inputs(state, clean)
-
-
-@jax.jit
-def _backdoor_is_measurable(plan: Plan, test: Samples) -> tuple[Any, Any]:
-    clean = Samples(data.as_inputs(test.inputs), test.labels)
-    triggered = plan.attack.test_inputs(plan.attack.init(jax.random.key(0), plan.setup), clean)
-    if triggered is None:
-        return True, True
-    return jnp.any(triggered.inputs != clean.inputs), jnp.any(triggered.labels != clean.labels)

@@ -24,7 +24,7 @@ Predict = Callable[[jax.Array], jax.Array]
 
 _KAPPA = 2 - 1e-7  # Keeps artanh finite at 0 and 1.
 _COST_UP, _COST_DOWN = 1.5, 1.5**1.5
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 2048  # Images in one pass through the model.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 112, 2048
 
 
 class Search(NamedTuple):
@@ -77,7 +77,7 @@ class _Carry(NamedTuple):
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=("steps", "min_success", "patience", "limit", "lr"),
-    meta_fields=("noise", "batch_size"),
+    meta_fields=("noise", "batch_size", "cpu_block"),
 )
 @dataclasses.dataclass(frozen=True)
 class Inverter:
@@ -94,6 +94,7 @@ class Inverter:
     limit: Any = None  # Bounds the free variables, so that a pixel can come back to life.
     batch_size: int | None = None  # Images per trigger and step; None is all of its images.
     lr: Any = 0.1
+    cpu_block: int = _CPU_BLOCK  # The most images in a pass; less suits goals with few members.
 
     def invert(
         self, keys: jax.Array, predict: Predict, images: jax.Array, goals: Goals, start: Search
@@ -105,18 +106,18 @@ class Inverter:
             predict: A frozen model, from images to logits.
             images: The pool, `[images, height, width, channels]`, in [0, 1].
         """
+        images, goals = jax.tree.map(jnp.asarray, (images, goals))
         optimizer = optax.adam(self.lr, b1=0.5, b2=0.9)
         order_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
         order = jax.vmap(shuffled)(order_keys, goals.members)
-        limit = min(self.batch_size or len(images), len(images))
 
         def step(index: jax.Array, carry: _Carry) -> _Carry:
             (free, cost), moments, streak, best = carry
             trigger, pull_back = jax.vjp(_decode, free)
-            grads, success = _gradient(predict, trigger, images, goals, order, limit, index)
+            grads, success = self._gradient(predict, trigger, images, goals, order, index)
             grads = grads._replace(mask=grads.mask + cost[:, None, None, None])
             updates, moments = optimizer.update(pull_back(grads)[0], moments)
-            free = optax.apply_updates(free, updates)
+            free = optax.tree.add(free, updates)
 
             works = (success >= self.min_success) & goals.members.any(axis=1)
             improved = works & (trigger.size < best.size)
@@ -145,52 +146,53 @@ class Inverter:
         # A search that goes on for many rounds must not drive the cost to 0 or infinity.
         return jnp.where(due, jnp.clip(changed, 1e-12, 1e12), cost), jnp.where(due, 0, streak)
 
+    def _gradient(
+        self,
+        predict: Predict,
+        trigger: Trigger,
+        images: jax.Array,
+        goals: Goals,
+        order: jax.Array,
+        step: jax.Array,
+    ) -> tuple[Trigger, jax.Array]:
+        """The cross-entropy's gradient and the share of successes, for each trigger.
 
-def _gradient(
-    predict: Predict,
-    trigger: Trigger,
-    images: jax.Array,
-    goals: Goals,
-    order: jax.Array,
-    limit: int,
-    step: jax.Array,
-) -> tuple[Trigger, jax.Array]:
-    """The cross-entropy's gradient and the share of successes, for each trigger.
+        All (trigger, image) pairs of this step are packed end to end and taken a block at a time.
+        """
+        limit = min(self.batch_size or len(images), len(images))
+        available = goals.members.sum(axis=1)
+        counts = jnp.minimum(available, limit)
+        ends = jnp.cumsum(counts)
+        scale = jnp.where(goals.summed, 1, 1 / jnp.maximum(counts, 1))
+        block = self._block_size(len(counts) * limit)
 
-    All (trigger, image) pairs of this step are packed end to end and taken a block at a time.
-    """
-    available = goals.members.sum(axis=1)
-    counts = jnp.minimum(available, limit)
-    ends = jnp.cumsum(counts)
-    scale = jnp.where(goals.summed, 1, 1 / jnp.maximum(counts, 1))
-    block = _block_size(len(counts) * limit)
+        def add_block(index: jax.Array, totals: Any) -> Any:
+            pair = index * block + jnp.arange(block)
+            real = pair < ends[-1]
+            owner = jnp.minimum((pair[:, None] >= ends).sum(axis=1), len(ends) - 1)
+            place = (pair - ends[owner] + (step + 1) * counts[owner]) % jnp.maximum(
+                available[owner], 1
+            )
+            chosen, targets = images[order[owner, place]], goals.targets[owner]
 
-    def add_block(index: jax.Array, totals: Any) -> Any:
-        pair = index * block + jnp.arange(block)
-        real = pair < ends[-1]
-        owner = jnp.minimum((pair[:, None] >= ends).sum(axis=1), len(ends) - 1)
-        place = (pair - ends[owner] + (step + 1) * counts[owner]) % jnp.maximum(available[owner], 1)
-        chosen, targets = images[order[owner, place]], goals.targets[owner]
+            def loss(trigger: Trigger) -> tuple[jax.Array, jax.Array]:
+                logits = predict(trigger.take(owner).stamp(chosen))
+                losses = jnp.where(real, scale[owner] * cross_entropy(logits, targets), 0)
+                return losses.sum(), real & (logits.argmax(axis=1) == targets)
 
-        def loss(trigger: Trigger) -> tuple[jax.Array, jax.Array]:
-            logits = predict(trigger.take(owner).stamp(chosen))
-            losses = jnp.where(real, scale[owner] * cross_entropy(logits, targets), 0)
-            return losses.sum(), real & (logits.argmax(axis=1) == targets)
+            grads, hits = jax.grad(loss, has_aux=True)(trigger)
+            return optax.tree.add(totals[0], grads), totals[1].at[owner].add(hits)
 
-        grads, hits = jax.grad(loss, has_aux=True)(trigger)
-        return optax.tree.add(totals[0], grads), totals[1].at[owner].add(hits)
+        totals = (optax.tree.zeros_like(trigger), jnp.zeros_like(counts))
+        grads, hits = jax.lax.fori_loop(0, -(-ends[-1] // block), add_block, totals)
+        return grads, hits / jnp.maximum(counts, 1)
 
-    totals = (optax.tree.zeros_like(trigger), jnp.zeros_like(counts))
-    grads, hits = jax.lax.fori_loop(0, -(-ends[-1] // block), add_block, totals)
-    return grads, hits / jnp.maximum(counts, 1)
-
-
-def _block_size(most: int) -> int:
-    """A multiple of the vector width that fits the cache and leaves little padding."""
-    if not on_cpu():
-        return min(most, _ACCELERATOR_BLOCK)
-    sizes = range(16, _CPU_BLOCK + 1, 16)
-    return min(sizes, key=lambda size: math.ceil(most / size) * (size + 4))
+    def _block_size(self, most: int) -> int:
+        """A multiple of the vector width that fits the cache and leaves little padding."""
+        if not on_cpu():
+            return min(most, _ACCELERATOR_BLOCK)
+        sizes = range(16, self.cpu_block + 1, 16)
+        return min(sizes, key=lambda size: math.ceil(most / size) * (size + 8))
 
 
 def loss_change(predict: Predict, images: jax.Array, start: Trigger, found: Inversion) -> jax.Array:

@@ -56,6 +56,18 @@ def multiply_adds(map_shape: tuple[int, ...], kernel_shape: tuple[int, ...]) -> 
     return into * inputs + 3 * rows * width // 2 * inputs * outputs + back * outputs
 
 
+@jax.custom_vjp
+def _product(weights: jax.Array, transposed: jax.Array, y: jax.Array) -> jax.Array:
+    """`weights @ y`. A batched product with a transposed left side is slow, so it is supplied."""
+    return weights @ y
+
+
+_product.defvjp(
+    lambda weights, transposed, y: (weights @ y, (transposed, y)),
+    lambda saved, grad: (jnp.einsum("fob,fib->foi", grad, saved[1]), None, saved[0] @ grad),
+)
+
+
 def conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Correlates `[height, width, in, batch]` with `[rows, columns, in, out]`, without padding."""
     height, width, inputs, batch = x.shape
@@ -68,8 +80,10 @@ def conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
         # A broadcast matrix makes a batched product, which needs no transpose of `y`.
         return jnp.broadcast_to(matrix, (k, *matrix.shape)) @ y.reshape(k, matrix.shape[1], -1)
 
-    weights = t.kernel @ kernel.swapaxes(2, 3).reshape(-1, outputs * inputs)
+    def spectrum(kernel: jax.Array) -> jax.Array:
+        return (t.kernel @ kernel.reshape(t.kernel.shape[1], -1)).reshape(-1, *kernel.shape[2:])
+
     y = per_row_frequency(t.columns, t.rows @ x.reshape(height, -1))
-    y = weights.reshape(-1, outputs, inputs) @ y.reshape(-1, inputs, batch)
+    y = _product(spectrum(kernel.swapaxes(2, 3)), spectrum(kernel), y.reshape(-1, inputs, batch))
     y = t.rows_back @ per_row_frequency(t.columns_back, y).reshape(2 * k, -1)
     return y.reshape(len(t.rows_back), -1, outputs, batch)

@@ -26,9 +26,24 @@ def unfused(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array
     return set_xla_metadata(jax.jit(function)(*arrays), inlineable="false")
 
 
-def take_rows(x: jax.Array, rows: np.ndarray | jax.Array) -> jax.Array:
-    """`x[rows]` for indices known to be in range."""
+def _take(x: jax.Array, rows: np.ndarray) -> jax.Array:
     return x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _unfused_linear(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    transpose = jax.linear_transpose(function, jax.typeof(x))
+
+    @jax.custom_vjp
+    def move(x: jax.Array) -> jax.Array:
+        return unfused(function, x)
+
+    move.defvjp(lambda x: (move(x), None), lambda _, g: (unfused(lambda g: transpose(g)[0], g),))
+    return move(x)
+
+
+def take_rows(x: jax.Array, rows: np.ndarray) -> jax.Array:
+    """`x[rows]` for constant indices that are in range."""
+    return _unfused_linear(functools.partial(_take, rows=rows), x)
 
 
 @jax.custom_vjp
@@ -36,20 +51,12 @@ def swap_leading(x: jax.Array) -> jax.Array:
     """`[a, b, n]` to `[b, a, n]`, as a gather, which XLA cannot defer into the next loop."""
     a, b, n = x.shape
     order = np.arange(a * b).reshape(a, b).T.ravel()
-    return unfused(functools.partial(take_rows, rows=order), x.reshape(a * b, n)).reshape(b, a, n)
+    return unfused(functools.partial(_take, rows=order), x.reshape(a * b, n)).reshape(b, a, n)
 
 
 swap_leading.defvjp(lambda x: (swap_leading(x), None), lambda _, grad: (swap_leading(grad),))
 
 
-@jax.custom_vjp
-def _transpose(x: jax.Array) -> jax.Array:
-    return unfused(jnp.transpose, x)
-
-
-_transpose.defvjp(lambda x: (_transpose(x), None), lambda _, grad: (_transpose(grad),))
-
-
 def batch_last(x: jax.Array) -> jax.Array:
     """`[batch, ...]` to `[..., batch]`."""
-    return _transpose(x.reshape(len(x), -1)).reshape(*x.shape[1:], len(x))
+    return _unfused_linear(jnp.transpose, x.reshape(len(x), -1)).reshape(*x.shape[1:], len(x))

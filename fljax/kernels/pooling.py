@@ -1,6 +1,7 @@
 """2×2 max-pooling with its bias and ReLU, and a backward pass that needs one byte a window."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -23,19 +24,26 @@ def pool_bias_relu(windows: jax.Array, bias: jax.Array) -> jax.Array:
     Returns:
         `[rows, columns, channels, n]`.
     """
-    return unfused(_pool, windows, bias)
+    return _on_corners(_pool, windows, bias)
 
 
-def _corners(windows: jax.Array) -> list[jax.Array]:
-    return [windows[:, row, :, column] for row in (0, 1) for column in (0, 1)]
+def _on_corners(
+    function: Callable[..., jax.Array], windows: jax.Array, other: jax.Array
+) -> jax.Array:
+    def run(matrix: jax.Array, other: jax.Array) -> jax.Array:
+        whole = matrix.reshape(windows.shape)
+        return function([whole[:, row, :, column] for row in (0, 1) for column in (0, 1)], other)
+
+    # An operand with axes of length 1 would be copied on its way into the call.
+    return unfused(run, windows.reshape(-1, windows.shape[-1]), other)
 
 
-def _pool(windows: jax.Array, bias: jax.Array) -> jax.Array:
-    return jnp.maximum(functools.reduce(jnp.maximum, _corners(windows)) + bias[:, None], 0)
+def _pool(corners: list[jax.Array], bias: jax.Array) -> jax.Array:
+    return jnp.maximum(functools.reduce(jnp.maximum, corners) + bias[:, None], 0)
 
 
-def _winner(windows: jax.Array, pooled: jax.Array) -> jax.Array:
-    a, b, c, d = _corners(windows)
+def _winner(corners: list[jax.Array], pooled: jax.Array) -> jax.Array:
+    a, b, c, d = corners
     upper = jnp.where(a >= b, jnp.int8(0), jnp.int8(1))
     lower = jnp.where(c >= d, jnp.int8(2), jnp.int8(3))
     winner = jnp.where(jnp.maximum(a, b) >= jnp.maximum(c, d), upper, lower)
@@ -49,7 +57,7 @@ def _spread(winner: jax.Array, grad: jax.Array) -> jax.Array:
 
 def _forward(windows: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
     pooled = pool_bias_relu(windows, bias)
-    return pooled, unfused(_winner, windows, pooled)
+    return pooled, _on_corners(_winner, windows, pooled)
 
 
 def _backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:

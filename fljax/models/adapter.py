@@ -137,7 +137,9 @@ def _module(value: Any, num_classes: int) -> nn.Module:
             arguments["num_classes"] = num_classes
         for name, given in components.bind(value, call).items():
             label = f"{call.name}: {name}"
-            arguments[name] = conform(spelling.plain(given, label), parameters[name].annotation, label)
+            arguments[name] = conform(
+                spelling.plain(given, label), parameters[name].annotation, label
+            )
         value = components.construct(value, arguments)
     require(isinstance(value, nn.Module), f"The model must be a name or a linen module: {value!r}.")
     return value

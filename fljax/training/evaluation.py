@@ -23,7 +23,10 @@ def predictions(logits: jax.Array, labels: jax.Array) -> Predictions:
 
 
 def hit_rate(
-    predicted: Predictions, wanted: jax.Array, thresholds: jax.Array, counted: jax.Array | None = None
+    predicted: Predictions,
+    wanted: jax.Array,
+    thresholds: jax.Array,
+    counted: jax.Array | None = None,
 ) -> jax.Array:
     """For each threshold, the share of the counted samples accepted as the wanted class.
 

@@ -54,7 +54,9 @@ class Optimizer:
         """The text that `resolve` turns back into this."""
         names = (name for name, factory in OPTIMIZERS.items() if factory is self.factory)
         arguments = {name: spelling.write_value(value) for name, value in self.options}
-        return spelling.write(next(names, spelling.dotted_name(self.factory)), arguments, self.factory)
+        return spelling.write(
+            next(names, spelling.dotted_name(self.factory)), arguments, self.factory
+        )
 
     @property
     def is_sgd(self) -> bool:

@@ -1,0 +1,67 @@
+"""Talking to the PyTorch peer, and describing the machine."""
+
+import contextlib
+import json
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import flags
+
+PEER = flags.DEFINE_string("peer", None, "A Python that has PyTorch and NumPy.", required=True)
+REPEATS = flags.DEFINE_integer("repeats", 5, "Times that the two sides alternate.", lower_bound=1)
+LAYOUTS = ("contiguous", "channels_last")
+
+
+class Peer:
+    """`torch_peer.py` in its own environment. It idles while fljax is timed."""
+
+    def __init__(self, process: Any, folder: Path) -> None:
+        self._process, self.folder = process, folder
+        self.last: dict[str, Any] = {}
+
+    def load(self, params: Any, **arrays: Any) -> None:
+        """Hands over the `cnn`'s parameters, and the arrays of the next requests."""
+        for index, name in ((0, "ConvPool_0"), (3, "ConvPool_1"), (7, "Dense_0"), (9, "Dense_1")):
+            kernel = np.asarray(params[name]["kernel"])
+            arrays[f"{index}.weight"] = (
+                kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T
+            )
+            arrays[f"{index}.bias"] = params[name]["bias"]
+        np.savez(self.folder / "job.npz", **arrays)
+
+    def ask(self, task: str, **request: Any) -> dict[str, Any]:
+        request |= {"task": task, "job": str(self.folder / "job.npz")}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        self.last = json.loads(self._process.stdout.readline())
+        return self.last
+
+
+@contextlib.contextmanager
+def start_peer() -> Iterator[Peer]:
+    command = [str(PEER.value), str(Path(__file__).with_name("torch_peer.py"))]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as process,
+    ):
+        yield Peer(process, Path(folder))
+
+
+def describe(peer: Peer, peak_mb: int) -> str:
+    """The versions, the processor, and each side's peak memory."""
+    cpuinfo = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    return (
+        f"jax {jax.__version__}, torch {peer.last['version']}, Python {platform.python_version()}, "
+        f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores. "
+        f"Peak memory: fljax {peak_mb} MB, PyTorch {peer.last['peak_mb']} MB."
+    )

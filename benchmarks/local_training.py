@@ -1,0 +1,77 @@
+"""A `cnn` round through `fljax run` and `fljax.run`, beside PyTorch on the same clients."""
+
+import dataclasses
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optax
+import pandas as pd
+from absl import app, flags
+
+import fljax
+from benchmarks import common
+
+DATA = flags.DEFINE_string("data", "mnist_5k", "As in fljax run.")
+CLIENTS = flags.DEFINE_integer("clients", fljax.Experiment.clients, "As in fljax run.")
+BATCH_SIZE = flags.DEFINE_integer("batch_size", fljax.Experiment.batch_size, "As in fljax run.")
+ROUNDS = flags.DEFINE_integer("rounds", 12, "The first is warm-up.", lower_bound=2)
+
+
+def check_same_work(peer: common.Peer, experiment: fljax.Experiment) -> None:
+    """With one batch a client, shuffling is moot and both sides must take the same step."""
+    size = int(fljax.Simulation(experiment).client_sizes.max())
+    simulation = fljax.Simulation(dataclasses.replace(experiment, batch_size=size))
+    before, table = simulation.init(), simulation.federation
+    after, metrics = simulation.step(before)
+    step = optax.tree.norm(optax.tree.sub(after.params, before.params))
+    images, labels = table.store
+    peer.load(before.params, images=images, labels=labels, rows=table.rows, sizes=table.sizes)
+    rounds = [metrics["clients"]["client"].tolist()]
+    for layout in common.LAYOUTS:
+        answer = peer.ask("train", layout=layout, rounds=rounds, batch_size=size)
+        np.testing.assert_allclose(answer["check"], step, rtol=1e-3)
+
+
+def main(_: Sequence[str]) -> None:
+    settings: dict[str, Any] = {f.name: f.value for f in (DATA, CLIENTS, BATCH_SIZE, ROUNDS)}
+    experiment = fljax.Experiment(**settings)
+    command = [sys.executable, "-m", "fljax", "run", *(f"--{k}={v}" for k, v in settings.items())]
+    seconds, overheads = defaultdict(list), []
+    with common.start_peer() as peer:
+        check_same_work(peer, experiment)
+        for repeat in range(common.REPEATS.value):
+            out, started = peer.folder / str(repeat), time.perf_counter()
+            subprocess.run([*command, f"--out={out}"], check=True, capture_output=True)
+            metrics, clients = (pd.read_csv(out / f"{name}.csv") for name in ("metrics", "clients"))
+            overheads.append(time.perf_counter() - started - metrics["seconds"].sum())
+            seconds["fljax run"].append(metrics["seconds"][1:].mean())
+            library = fljax.run(experiment, progress=False)
+            seconds["fljax.run"].append(library.metrics["seconds"][1:].mean())
+            rounds = clients.groupby("round")["client"].agg(list).tolist()[1:]
+            for layout in common.LAYOUTS:
+                answer = peer.ask(
+                    "train", layout=layout, rounds=rounds, batch_size=BATCH_SIZE.value
+                )
+                seconds[f"PyTorch, {layout}"].append(answer["seconds"] / len(rounds))
+
+        medians = {name: statistics.median(values) for name, values in seconds.items()}
+        best = min(value for name, value in medians.items() if name.startswith("PyTorch"))
+        print(f"Local training: {' '.join(command[4:])}")
+        for name, value in medians.items():
+            print(f"  {name:<24}{1000 * value:7.1f} ms a round {best / value:6.2f}×")
+        print(
+            f"  Start-up, compilation, evaluation and report: {statistics.median(overheads):.1f} s"
+        )
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024
+        print(common.describe(peer, peak))
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,127 @@
+"""The same work as a plain, careful PyTorch loop. It imports nothing of fljax or JAX.
+
+It reads one request a line from standard input, and answers each with a line.
+"""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
+KAPPA = 2 - 1e-7
+
+
+def network(job: Any, layout: Any) -> Any:
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 20, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(nn.Conv2d(20, 50, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(800, 500), nn.ReLU(inplace=True), nn.Linear(500, 10)),
+    )
+    model.load_state_dict({name: torch.from_numpy(job[name]) for name in model.state_dict()})
+    return model.to(memory_format=layout)
+
+
+def train(job: Any, layout: Any, request: Any) -> Callable[[], float]:
+    """FedAvg rounds over the given clients. The work returns the last update's norm."""
+    model, size = network(job, layout), request["batch_size"]
+    images = (torch.from_numpy(job["images"]) / 255).permute(0, 3, 1, 2).contiguous()
+    labels, rows = torch.from_numpy(job["labels"]).long(), torch.from_numpy(job["rows"]).long()
+    shares, params = rows.split(job["sizes"].tolist()), list(model.parameters())
+
+    def visit(start: list[Any], mine: Any) -> None:
+        with torch.no_grad():
+            torch._foreach_copy_(params, start)
+        optimizer = torch.optim.SGD(params, 0.05, momentum=0.9, weight_decay=5e-4, foreach=True)
+        for batch in mine[torch.randperm(len(mine))].split(size):
+            optimizer.zero_grad()
+            logits = model(images[batch].to(memory_format=layout))
+            functional.cross_entropy(logits, labels[batch]).backward()
+            optimizer.step()
+
+    def work() -> float:
+        norm, start = 0.0, [p.detach().clone() for p in params]
+        for clients in request["rounds"]:
+            total = [torch.zeros_like(p) for p in params]
+            for client in clients:
+                visit(start, shares[client])
+                with torch.no_grad():
+                    torch._foreach_add_(total, params, alpha=1 / len(clients))
+            start, previous = total, start
+        norm = sum(float((a - b).square().sum()) for a, b in zip(start, previous, strict=True))
+        return norm**0.5
+
+    return work
+
+
+def invert(job: Any, layout: Any, request: Any) -> Callable[[], float]:
+    """The inverter, on `together` triggers at a time. The work returns the masks' total size."""
+    model = network(job, layout).requires_grad_(False)
+    images, masks, patterns = (
+        torch.from_numpy(job[key]).movedim(-1, -3) for key in ("images", "masks", "patterns")
+    )
+
+    def encode(z: Any) -> Any:
+        return torch.atanh((z.clamp(0, 1) - 0.5) * KAPPA)
+
+    def search(targets: Any) -> float:
+        free = [encode(z[targets]).requires_grad_() for z in (masks, patterns)]
+        optimizer = torch.optim.Adam(free, 0.1, betas=(0.5, 0.9))
+        wanted, count = targets.repeat_interleave(len(images)), len(targets)
+        cost, best, streak = (
+            torch.full((count,), 1e-3),
+            torch.full((count,), torch.inf),
+            torch.zeros(count),
+        )
+        for _ in range(request["steps"]):
+            mask, pattern = (z.tanh() / KAPPA + 0.5 for z in free)
+            stamped = (1 - mask[:, None]) * images + (mask * pattern)[:, None]
+            logits, size = (
+                model(stamped.flatten(0, 1).to(memory_format=layout)),
+                mask.sum((1, 2, 3)),
+            )
+            optimizer.zero_grad()
+            (functional.cross_entropy(logits, wanted) * count + cost @ size).backward()
+            optimizer.step()
+            with torch.no_grad():
+                works = (logits.argmax(1) == wanted).view(count, -1).float().mean(1) >= 0.9
+                if (improved := works & (size < best)).any():
+                    best[improved] = size[improved]
+                    for z, value in zip(free, (mask[improved], pattern[improved]), strict=True):
+                        z[improved] = encode(value + torch.empty_like(value).uniform_(-0.01, 0.01))
+                streak = torch.where(works, streak.clamp(min=0) + 1, streak.clamp(max=0) - 1)
+                cost = cost * torch.where(
+                    streak == 10, 1.5, torch.where(streak == -10, 1.5**-1.5, 1)
+                )
+                streak[streak.abs() == 10] = 0
+        return float((free[0].detach().tanh() / KAPPA + 0.5).sum())
+
+    return lambda: sum(map(search, torch.arange(len(masks)).split(request["together"])))
+
+
+def main() -> None:
+    for line in sys.stdin:
+        request = json.loads(line)
+        prepare = {"train": train, "invert": invert}[request["task"]]
+        with np.load(request["job"]) as job:
+            work = prepare(job, LAYOUTS[request["layout"]], request)
+        started = time.perf_counter()
+        check = work()
+        answer = {
+            "seconds": time.perf_counter() - started,
+            "check": check,
+            "version": torch.__version__,
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        }
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()

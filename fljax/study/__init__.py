@@ -1,0 +1,1 @@
+"""Running an experiment to its end, and what that writes."""

@@ -1,0 +1,53 @@
+"""Everything that can be named in a flag."""
+
+import inspect
+import textwrap
+
+from fljax.aggregators import Aggregator
+from fljax.attacks import Attack
+from fljax.data import Partition
+from fljax.data.sources import EMBEDDED
+from fljax.defenses import Defense
+from fljax.engine.schedules import Schedule
+from fljax.models.builtin import MODELS
+from fljax.study.presets import PRESETS
+from fljax.training.optimizers import OPTIMIZERS
+from fljax.values import field_hints
+
+FAMILIES = (Partition, Attack, Schedule, Aggregator, Defense)
+
+
+def describe() -> str:
+    """The text of `fljax list`: each flag's names, what they do, and their arguments."""
+    sections = {
+        "--data": EMBEDDED | {"FOLDER": "Four IDX files, as MNIST and Fashion-MNIST come."},
+        "--model": {name: _first_line(cls) for name, cls in MODELS.items()},
+        **{
+            f"--{family.kind}": {
+                name: f"{_first_line(cls)}\n{_arguments(cls)}" for name, cls in family.named.items()
+            }
+            for family in FAMILIES
+        },
+        "--client_optimizer, --server_optimizer": {"from optax": ", ".join(OPTIMIZERS)},
+        "--preset": {
+            name: " ".join(f"--{flag}={value}" for flag, value in preset.items())
+            for name, preset in PRESETS.items()
+        },
+    }
+    return "\n\n".join(
+        "\n".join([title, *(_entry(name, text) for name, text in entries.items())])
+        for title, entries in sections.items()
+    )
+
+
+def _first_line(cls: type) -> str:
+    return (inspect.getdoc(cls) or "").partition("\n")[0]
+
+
+def _arguments(cls: type) -> str:
+    return ", ".join(f"{name}={getattr(cls, name, ...)!r}" for name in field_hints(cls))
+
+
+def _entry(name: str, text: str) -> str:
+    lines = [line for paragraph in text.splitlines() for line in textwrap.wrap(paragraph, 84)]
+    return f"  {name:<13} " + f"\n{' ' * 16}".join(lines)

@@ -1,0 +1,64 @@
+"""The report's plots, in colours that colour-blind readers can tell apart."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+_BLUE, _VERMILION, _GREY = "#0072B2", "#D55E00", "#555555"
+_MOST_VECTOR_POINTS = 3000
+
+
+def _figure(*labels: str) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(9.6, 3.2), layout="constrained")
+    panels = list(figure.subplots(1, len(labels), squeeze=False)[0])
+    for axes, label in zip(panels, labels, strict=True):
+        axes.set(xlabel="Round", ylabel=label)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", alpha=0.25)
+    return figure, panels
+
+
+def curves(metrics: pd.DataFrame) -> Figure:
+    """Accuracy and attack success, and the clean test loss, by round."""
+    figure, (rates, loss) = _figure("Share of test inputs (%)", "Clean test loss")
+    evaluated = metrics.dropna(subset="accuracy")
+    marker = "o" if len(evaluated) <= 40 else ""
+    lines = (("accuracy", _BLUE, "-"), ("attack_success", _VERMILION, "--"))
+    for name, color, style in lines:
+        if evaluated[name].notna().any():
+            label = name.replace("_", " ").capitalize()
+            percents = 100 * evaluated[name]
+            rates.plot(evaluated["round"], percents, style + marker, c=color, ms=3, label=label)
+    rates.set_ylim(-2, 102)
+    loss.plot(evaluated["round"], evaluated["loss"], "-" + marker, c=_GREY, ms=3)
+    loss.set_ylim(bottom=0)
+    figure.legend(loc="outside upper left", ncols=2, frameon=False)
+    return figure
+
+
+def updates(clients: pd.DataFrame) -> Figure:
+    """Each update's norm, by role and by whether the rule accepted it."""
+    figure, (axes,) = _figure("Norm of the update")
+    drawn = clients[np.isfinite(clients["norm"])]
+    for (attacker, accepted), group in drawn.groupby(["attacker", "accepted"]):
+        role, color = ("Attacker", _VERMILION) if attacker else ("Honest", _BLUE)
+        axes.scatter(
+            group["round"],
+            group["norm"],
+            s=20,
+            marker="^" if attacker else "o",
+            edgecolors=color,
+            facecolors=color if accepted else "none",
+            alpha=0.7,
+            label=f"{role}, {'accepted' if accepted else 'rejected'}",
+            rasterized=len(drawn) > _MOST_VECTOR_POINTS,
+        )
+    if drawn["norm"].max() > 30 * drawn["norm"].min() > 0:
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(bottom=0)
+    figure.legend(loc="outside upper left", ncols=4, frameon=False)
+    return figure

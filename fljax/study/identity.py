@@ -1,0 +1,97 @@
+"""Whether two runs are the same experiment."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import inspect
+import marshal
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from fljax import spelling
+from fljax.engine.simulation import Simulation
+
+_LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
+
+
+def identify(simulation: Simulation) -> dict[str, str]:
+    """Everything that decides a run's rows, by name. More `rounds` only add rows."""
+    identity = {name: str(value) for name, value in simulation.settings().items()}
+    del identity["rounds"]
+    identity["data"] = f"content {simulation.dataset.digest[:16]}"
+    for name, component in simulation.components().items():
+        parts = list(_walk(component, seen={}))
+        if identity[name].startswith("<") or any(map(_is_users_code, parts)):
+            identity[name] += f" with source {_hash(*map(_content, parts))[:16]}"
+    return identity
+
+
+def default_folder(simulation: Simulation) -> Path:
+    """A folder under `runs/` that no other experiment would choose."""
+    identity, rounds = identify(simulation), simulation.experiment.rounds
+    names = [re.split(r"[^\w.]", identity[kind])[0] for kind in ("attack", "defense")]
+    return Path("runs", "-".join([*names, _hash(repr((identity, rounds)).encode())[:8]]))
+
+
+def _hash(*parts: bytes) -> str:
+    return hashlib.sha256(b"|".join(parts)).hexdigest()
+
+
+def _is_users_code(value: Any) -> bool:
+    is_code = isinstance(value, type) or inspect.isfunction(value)
+    return is_code and str(value.__module__).partition(".")[0] not in _LIBRARIES
+
+
+def _walk(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """A value, its fields, and the user's classes, functions and constants that those reach."""
+    yield value
+    if not spelling.is_literal(value) and id(value) not in seen:
+        seen[id(value)] = value  # Holding it keeps its id from being reused.
+        for part in _parts(value):
+            yield from _walk(part, seen)
+
+
+def _parts(value: Any) -> list[Any]:
+    if _is_users_code(value) and isinstance(value, type):
+        return [*value.__bases__, *filter(inspect.isfunction, vars(value).values())]
+    if _is_users_code(value):
+        function = inspect.unwrap(value)
+        reached = inspect.getclosurevars(function)
+        named = sorted((dict(reached.globals) | dict(reached.nonlocals)).items())
+        # A list or dict that a function reaches is more often a log than a setting.
+        return [function.__defaults__, *(v for _, v in named if not isinstance(v, list | dict))]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, tuple(value.keywords.items())]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))]
+    if isinstance(value, list | tuple | dict):
+        return list(value.items() if isinstance(value, dict) else value)
+    # A jitted function, or an object that is called like one.
+    wrapped = getattr(value, "__wrapped__", None)
+    return [wrapped] if wrapped else [type(value), vars(value)] if _has_users_state(value) else []
+
+
+def _has_users_state(value: Any) -> bool:
+    return callable(value) and _is_users_code(type(value)) and hasattr(value, "__dict__")
+
+
+def _content(value: Any) -> bytes:
+    if spelling.is_literal(value):
+        return repr(value).encode()
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return np.asarray(
+            jax.random.key_data(jax.numpy.asarray(value)) if is_key else value
+        ).tobytes()
+    if _is_users_code(value):
+        with contextlib.suppress(OSError, TypeError):  # Code typed at a prompt has no source.
+            return inspect.getsource(value).encode()
+        if inspect.isfunction(value):
+            return marshal.dumps(value.__code__, 2)  # Later versions depend on reference counts.
+    return str(getattr(value, "__qualname__", "")).encode()

@@ -1,0 +1,42 @@
+import dataclasses
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+import fljax  # noqa: E402
+from fljax import data  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """600 training and 125 test digits."""
+    (x, y), (x_test, y_test) = (digits := data.load("mnist_5k")).train, digits.test
+    chosen = [row for start in range(0, 4000, 400) for row in range(start, start + 60)]
+    return x[chosen], y[chosen], x_test[::8], y_test[::8]
+
+
+@pytest.fixture(scope="session")
+def tiny(digits):
+    """Makes a quick experiment, with changes."""
+    base = fljax.Experiment(
+        data=digits,
+        model="logistic",
+        clients=8,
+        clients_per_round=5,
+        attackers=2,
+        batch_size=16,
+        rounds=3,
+    )
+    return lambda **changes: dataclasses.replace(base, **changes)
+
+
+@pytest.fixture(scope="session")
+def full_mnist():
+    folder = Path(os.environ.get("FLJAX_MNIST", Path(__file__).parents[2] / "shared/data/mnist"))
+    if not folder.is_dir():
+        pytest.skip("set FLJAX_MNIST to a folder with the full MNIST files")
+    return folder

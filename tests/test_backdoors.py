@@ -1,0 +1,88 @@
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import plain
+import pytest
+from helpers import run
+
+from fljax.attacks import DBA, BadNets
+from fljax.training import Batch
+from fljax.training.evaluation import Predictions, hit_rate
+
+
+def attacker(rank, count, size=100):
+    return types.SimpleNamespace(
+        rank=rank, num_attackers=count, data=types.SimpleNamespace(size=size)
+    )
+
+
+def pixels(trigger):
+    return {tuple(place) for place in np.argwhere(trigger.mask[..., 0]).tolist()}
+
+
+@pytest.mark.parametrize(
+    ("shape", "bars"),
+    [
+        ((28, 28, 1), [(0, 0, 3), (0, 6, 9), (3, 0, 3), (3, 6, 9)]),
+        ((32, 32, 3), [(0, 0, 5), (0, 9, 14), (4, 0, 5), (4, 9, 14)]),
+    ],
+)
+def test_four_attackers_take_the_published_bars(shape, bars):
+    for rank, (row, first, last) in enumerate(bars):
+        expected = {(row + 7, column + 2) for column in range(first, last + 1)}
+        assert pixels(DBA(row=7, col=2).trigger(shape, attacker(rank, 4))) == expected
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 40])
+def test_any_number_of_attackers_covers_the_trigger(count):
+    parts = [pixels(DBA().trigger((28, 28, 1), attacker(rank, count))) for rank in range(count)]
+    assert all(parts) and sum(map(len, parts[:4])) == 16
+    assert set.union(*parts) == pixels(BadNets().trigger((28, 28, 1), attacker(0, count)))
+
+
+@pytest.mark.parametrize(("redraw", "expected"), [(True, range(20)), (False, range(33, 64))])
+def test_the_poisoned_samples_are_redrawn_or_fixed(redraw, expected):
+    batch = Batch(
+        jnp.zeros((64, 28, 28, 1)), jnp.full(64, 7), jnp.ones(64, bool), jnp.arange(64)[::-1]
+    )
+    poisoned = BadNets(redraw=redraw).batch(attacker(0, 1), jax.random.key(0), batch)
+    chosen = np.isin(np.arange(64), expected)
+    np.testing.assert_array_equal(poisoned.labels, np.where(chosen, 2, 7))
+    np.testing.assert_array_equal(poisoned.inputs.sum(axis=(1, 2, 3)), 16 * chosen)
+
+
+def test_metrics_match_numpy_at_each_threshold(tiny, digits):
+    attack = "badnets(target=4, row=20, col=3, epochs=2)"
+    result = run(tiny(attack=attack, threshold=0.3, extra_thresholds=(0, 0.5)), devices=4)
+    params, x, y = jax.device_get(result.params), digits[2] / 255, digits[3]
+    triggered = x[y != 4].copy()
+    triggered[:, [[20], [23]], [3, 4, 5, 6, 9, 10, 11, 12]] = 1
+    clean, attacked = (plain.softmax(plain.logits(params, inputs)) for inputs in (x, triggered))
+    row = result.metrics.iloc[-1]
+    for suffix, threshold in [("", 0.3), ("@0.0", 0), ("@0.5", 0.5)]:
+        accuracy = np.mean((clean.argmax(1) == y) & (clean.max(1) >= threshold))
+        success = np.mean((attacked.argmax(1) == 4) & (attacked.max(1) >= threshold))
+        assert [row["accuracy" + suffix], row["attack_success" + suffix]] == pytest.approx(
+            [accuracy, success]
+        )
+    assert row["accuracy@0.5"] < row["accuracy"] < row["accuracy@0.0"]
+    assert row["loss"] == pytest.approx(-np.log(clean[np.arange(len(y)), y]).mean(), rel=1e-5)
+
+
+def test_a_confidence_equal_to_the_threshold_is_accepted():
+    predicted = Predictions(jnp.array([1, 1]), jnp.array([0.5, 0.25]), None)
+    assert hit_rate(predicted, jnp.array([1, 1]), jnp.array([0.25, 0.5, 0.75])).tolist() == [
+        1,
+        0.5,
+        0,
+    ]
+
+
+def test_a_trigger_that_changes_nothing_is_refused(tiny, digits):
+    x, y, x_test, y_test = digits
+    white = (255 - x, y, 255 - x_test, y_test)
+    with pytest.raises(ValueError, match="already have the value 1 there"):
+        run(tiny(data=white, attack="dba(row=0, col=0)"))
+    assert run(tiny(data=white, attack="dba(value=0)", rounds=1)).summary["status"] == "finished"

@@ -1,0 +1,47 @@
+"""Runs the manual's examples."""
+
+import dataclasses
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+import fljax
+from fljax.cli import flags
+from fljax.study.catalog import FAMILIES
+from fljax.values import field_hints
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.name: page.read_text(encoding="utf-8")
+    for page in (ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md")))
+}
+MANUAL = "\n".join(PAGES.values())
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = tmp_path / "example.py"
+    program.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)))
+    names = runpy.run_path(str(program), run_name="__main__")
+    assert names["result"].summary["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    "command", re.findall(r"^fljax run (--.*)", MANUAL.replace("\\\n", ""), re.M)
+)
+def test_commands_are_accepted(command):
+    experiment, _ = flags.parse(shlex.split(command, comments=True))
+    # The reader's own data and modules are not here.
+    own = {"data": "mnist_5k"} | ({"attack": "none"} if "my_ideas" in command else {})
+    assert fljax.Simulation(dataclasses.replace(experiment, **own)).plan.setup.num_classes == 10
+
+
+def test_every_flag_method_and_argument_is_documented():
+    names = [f"--{name}" for name in flags.define()]
+    for family in FAMILIES:
+        names += [*family.named, *(a for cls in family.named.values() for a in field_hints(cls))]
+    assert [name for name in names if not re.search(rf"`{name}\b", MANUAL)] == []

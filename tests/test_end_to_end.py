@@ -1,0 +1,58 @@
+"""The claims of the README and docs/results.md, through the commands that users run."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+
+
+def call(*command, cwd=None):
+    subprocess.run(list(map(str, command)), check=True, cwd=cwd)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def assert_defended(undefended, defended, attack_success):
+    assert undefended["attack_success"] > attack_success
+    assert defended["attack_success"] < 0.1
+    assert undefended["accuracy"] - defended["accuracy"] <= 0.02
+
+
+def test_the_demo_shows_the_difference(tmp_path):
+    call(sys.executable, ROOT / "experiments/demo.py", cwd=tmp_path)
+    for seed in range(3):
+        runs = [tmp_path / f"runs/demo/{defense}-{seed}" for defense in ("none", "all_targets")]
+        assert_defended(*map(summary, runs), attack_success=0.9)
+        assert all((folder / "report.html").exists() for folder in runs)
+
+
+def test_all_targets_in_the_standard_setting(tmp_path, full_mnist):
+    flags = ["--preset=standard", f"--data={full_mnist}", "--attack=dba(target=5, row=23, col=2)"]
+    for defense in ("none", "all_targets"):
+        out = f"--out={tmp_path / defense}"
+        call(sys.executable, "-m", "fljax", "run", *flags, f"--defense={defense}", out)
+    assert_defended(summary(tmp_path / "none"), summary(tmp_path / "all_targets"), 0.95)
+
+
+def test_the_defaults_learn(tmp_path):
+    call(sys.executable, "-m", "fljax", "run", f"--out={tmp_path}")
+    assert summary(tmp_path)["accuracy_last"] > 0.85
+
+
+def test_a_built_wheel_works_outside_the_checkout(tmp_path):
+    uv = shutil.which("uv", path=ROOT / ".tools/bin")
+    call(uv, "build", "--quiet", "--wheel", f"--out-dir={tmp_path}", ROOT)
+    call(uv, "venv", "--quiet", f"--python={sys.executable}", tmp_path / "env")
+    call(uv, "pip", "install", "--quiet", f"--python={tmp_path / 'env'}", *tmp_path.glob("*.whl"))
+    flags = ["--attack=dba", "--defense=all_targets", "--rounds=2"]
+    call(tmp_path / "env/bin/fljax", "run", *flags, cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert summary(folder)["status"] == "finished" and (folder / "report.html").exists()
