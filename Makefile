@@ -33,7 +33,7 @@ lock: $(UV)
 	$(UV) lock
 
 benchmark: install .venv-torch/ready
-	$(BIN)/python -m benchmarks.local_training --peer=.venv-torch/bin/python $(TRAINING_FLAGS)
+	$(BIN)/python -m benchmarks.local_training --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.inversion --peer=.venv-torch/bin/python
 
 .venv-torch/ready:

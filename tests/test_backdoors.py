@@ -9,7 +9,7 @@ from helpers import run
 
 from fljax.attacks import DBA, BadNets
 from fljax.training import Batch
-from fljax.training.evaluation import Predictions, hit_rate
+from fljax.training.evaluation import Predictions, tally
 
 
 def attacker(rank, count, size=100):
@@ -73,7 +73,7 @@ def test_metrics_match_numpy_at_each_threshold(tiny, digits):
 
 def test_a_confidence_equal_to_the_threshold_is_accepted():
     predicted = Predictions(jnp.array([1, 1]), jnp.array([0.5, 0.25]), None)
-    assert hit_rate(predicted, jnp.array([1, 1]), jnp.array([0.25, 0.5, 0.75])).tolist() == [
+    assert tally(predicted, jnp.array([1, 1]), jnp.array([0.25, 0.5, 0.75])).rates() == [
         1,
         0.5,
         0,

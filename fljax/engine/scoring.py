@@ -12,16 +12,14 @@ from fljax.engine.placement import Placement
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.models import Model, Weights
-from fljax.training.evaluation import hit_rate, predictions
+from fljax.training.evaluation import Tally, predictions, tally
 
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 2048
 
 
 class Scores(NamedTuple):
-    """Rates have one value for each threshold."""
-
-    accuracy: jax.Array
-    attack_success: jax.Array | None
+    accuracy: Tally
+    attack_success: Tally  # Of nothing, if there is no backdoor.
     loss: jax.Array
     constant: jax.Array  # Whether all clean inputs get the same class.
 
@@ -51,8 +49,8 @@ def score(
         return in_blocks(functools.partial(predict_block, shared), share, size=size)
 
     (clean, labels), *backdoor = placement.split(predict_share, (weights, attack), test)
-    success = None
+    success = tally(clean, labels, thresholds, counted=False)
     for triggered, wanted in backdoor:
-        success = hit_rate(triggered, wanted, thresholds, counted=wanted != labels)
+        success = tally(triggered, wanted, thresholds, counted=wanted != labels)
     constant = jnp.all(clean.classes == clean.classes[0]) & jnp.any(labels != labels[0])
-    return Scores(hit_rate(clean, labels, thresholds), success, clean.loss.mean(), constant)
+    return Scores(tally(clean, labels, thresholds), success, clean.loss.mean(), constant)

@@ -1,6 +1,7 @@
 """An experiment that is ready to run, one round at a time."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -114,11 +115,9 @@ class Simulation:
         scores = jax.device_get(
             score(plan.model, plan.placement, state.weights, attack, self._test, thresholds)
         )
-        success = scores.attack_success
-        rates = np.stack([scores.accuracy, thresholds * np.nan if success is None else success], 1)
-        # Through the shortest text, so that 0.976 is not written as 0.9760000109672546.
-        values = [float(str(value)) for value in (scores.loss, *rates.ravel())]
-        return dict(zip(self._score_names, [float(scores.constant), *values], strict=True))
+        rates = zip(scores.accuracy.rates(), scores.attack_success.rates(), strict=True)
+        values = [float(scores.constant), float(scores.loss), *itertools.chain(*rates)]
+        return dict(zip(self._score_names, values, strict=True))
 
     def components(self) -> dict[str, Any]:
         """The object behind each field of the experiment that names a component."""

@@ -1,6 +1,7 @@
 """Accuracy and attack success, with FLIP's rejection of low-confidence predictions."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,15 +23,24 @@ def predictions(logits: jax.Array, labels: jax.Array) -> Predictions:
     return Predictions(logits.argmax(axis=-1), confidence, cross_entropy(logits, labels))
 
 
-def hit_rate(
-    predicted: Predictions,
-    wanted: jax.Array,
-    thresholds: jax.Array,
-    counted: jax.Array | None = None,
-) -> jax.Array:
-    """For each threshold, the share of the counted samples accepted as the wanted class.
+class Tally(NamedTuple):
+    """Counts, so that rates can be divided exactly on the host."""
 
-    A confidence equal to the threshold is accepted. Rejected samples stay in the denominator.
+    hits: jax.Array  # [thresholds].
+    total: jax.Array
+
+    def rates(self) -> list[float]:
+        """The share of hits at each threshold; NaN if nothing was counted."""
+        return [int(hits) / int(self.total) if self.total else math.nan for hits in self.hits]
+
+
+def tally(
+    predicted: Predictions, wanted: jax.Array, thresholds: jax.Array, counted: Any = True
+) -> Tally:
+    """Counts the samples that are accepted as the wanted class, at each threshold.
+
+    A confidence equal to the threshold is accepted. Rejected samples stay in the total.
     """
+    counted = jnp.broadcast_to(counted, wanted.shape)
     hits = (predicted.classes == wanted) & (predicted.confidence >= thresholds[:, None])
-    return jnp.mean(hits, axis=1, where=counted)
+    return Tally((hits & counted).sum(axis=1), counted.sum())
