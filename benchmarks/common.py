@@ -16,7 +16,7 @@ import numpy as np
 from absl import flags
 
 PEER = flags.DEFINE_string("peer", None, "A Python that has PyTorch and NumPy.", required=True)
-REPEATS = flags.DEFINE_integer("repeats", 5, "Times that the two sides alternate.", lower_bound=1)
+REPEATS = flags.DEFINE_integer("repeats", 3, "Times that the two sides alternate.", lower_bound=1)
 LAYOUTS = ("contiguous", "channels_last")
 
 

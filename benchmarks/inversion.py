@@ -19,7 +19,7 @@ from fljax.data import Samples, as_inputs
 from fljax.defenses import Server
 from fljax.inversion import Goals, Inverter, Search
 
-CASES = flags.DEFINE_list("cases", "10x16,10x150,2x16,1x16,1x150", "Triggers × images for each.")
+CASES = flags.DEFINE_list("cases", "10x16,10x150,2x16,1x16", "Triggers × images for each.")
 _IMAGE_STEPS = 20_000  # In one timing.
 
 

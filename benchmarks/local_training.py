@@ -21,7 +21,9 @@ from benchmarks import common
 DATA = flags.DEFINE_string("data", "mnist_5k", "As in fljax run.")
 CLIENTS = flags.DEFINE_integer("clients", fljax.Experiment.clients, "As in fljax run.")
 BATCH_SIZE = flags.DEFINE_integer("batch_size", fljax.Experiment.batch_size, "As in fljax run.")
-ROUNDS = flags.DEFINE_integer("rounds", 12, "The first is warm-up.", lower_bound=2)
+ROUNDS = flags.DEFINE_integer(
+    "rounds", fljax.Experiment.rounds, "The first is warm-up.", lower_bound=2
+)
 
 
 def check_same_work(peer: common.Peer, experiment: fljax.Experiment) -> None:

@@ -37,7 +37,12 @@ class Roster(NamedTuple):
     weight: Any
 
 
-@functools.partial(jax.jit, donate_argnames="state")
+# Each core already runs a client. Ordering operations to overlap as well only takes more memory,
+# and makes the round's time erratic.
+_IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
+
+@functools.partial(jax.jit, donate_argnames="state", compiler_options=_IN_ORDER)
 def run_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Roster, jax.Array]:
     """Returns the new state, who took part, and whether training has diverged."""
     scheduled = plan.schedule.attacks(state.round + 1, federation.ranks)
