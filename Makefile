@@ -8,7 +8,7 @@ UV := .tools/bin/uv
 
 # uv does nothing when the environment already matches the lock file.
 install: $(UV)
-	@UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --quiet --locked --inexact \
+	@UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --quiet --frozen --inexact \
 		--python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(EXTRA:%=--extra %)
 
 $(UV):
@@ -25,6 +25,7 @@ test-slow: install
 	$(BIN)/pytest -m slow
 
 lint: install
+	$(UV) lock --quiet --check
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

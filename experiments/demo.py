@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
-from absl import app, flags
+from absl import app, flags, logging
 
 import fljax
 from fljax.study.presets import PRESETS
@@ -21,6 +21,7 @@ _COLUMNS = {
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # JAX lists each backend that it does not find.
     rows = []
     for defense in ("none", "all_targets"):
         for seed in range(SEEDS.value):

@@ -44,6 +44,8 @@ def parse(text: str, kind: str) -> Call:
         call = _read(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         call = None
+    if isinstance(call, str):  # No shell takes the quotes off a line of a flag file.
+        return parse(call, kind)
     if not isinstance(call, Call):
         raise SettingError(
             f"Cannot read the {kind} {text!r}. Write a name, or a name with plain values for "

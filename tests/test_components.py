@@ -28,7 +28,9 @@ class Decorated(Attack):
     strength: float = 1.0
 
 
-@pytest.mark.parametrize("text", ["all_targets", "All-Targets", " ALLTARGETS() ", "all-targets()"])
+@pytest.mark.parametrize(
+    "text", ["all_targets", "All-Targets", " ALLTARGETS() ", "'all_targets'", "all-targets()"]
+)
 def test_names_ignore_case_and_separators(text):
     assert Defense.resolve(text) == AllTargets()
 

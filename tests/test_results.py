@@ -184,3 +184,13 @@ def test_a_full_disk_leaves_the_earlier_files_whole(tiny, tmp_path, monkeypatch)
     with pytest.raises(ValueError, match="No space left"):
         run(tiny(rounds=4), out=tmp_path)
     assert before.items() <= content(tmp_path).items()
+
+
+def test_a_run_that_failed_at_once_does_not_block_its_folder(tiny, tmp_path):
+    class Broken(Attack):
+        def craft(self, key, state, view):
+            return view.misspelt
+
+    with pytest.raises(AttributeError):
+        run(tiny(attack=Broken()), out=tmp_path)
+    assert run(tiny(attack="dba"), out=tmp_path).summary["status"] == "finished"

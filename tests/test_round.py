@@ -4,12 +4,14 @@ import dataclasses
 import logging
 import subprocess
 import sys
+import types
 
 import flax.linen as nn
 import jax
 import numpy as np
 import pandas as pd
 import plain
+import psutil
 import pytest
 from helpers import first_round, flat, run
 
@@ -212,3 +214,15 @@ def test_a_scaled_update_cannot_make_a_variance_negative(tiny):
     _, _, after, metrics = first_round(tiny(model=Normalised(), attack=attack))
     assert after.weights.buffers["batch_stats"]["BatchNorm_0"]["var"].min() == 0
     assert not metrics["diverged"]
+
+
+def test_activations_that_cannot_fit_are_refused_before_training(tiny, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=4 * 10**9))
+    with pytest.raises(ValueError, match=r"which has 2\.0 GB\. Lower batch_size"):
+        run(tiny(model="cnn", batch_size=2**16, pretrain_rounds=1))
+
+
+def test_64_bit_mode_changes_nothing(tiny, tmp_path):
+    with jax.enable_x64(True):
+        wide = run(tiny(attack="dba"), out=tmp_path)
+    np.testing.assert_array_equal(flat(wide.params), flat(run(tiny(attack="dba")).params))

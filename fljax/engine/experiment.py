@@ -18,7 +18,7 @@ from fljax.values import (
 
 _Clients = Annotated[int, Bounds(1, 10**6, "a whole number from 1 to 1,000,000")]
 _BatchSize = Annotated[int, Bounds(1, 2**16, "a whole number from 1 to 65,536")]
-_Seed = Annotated[int, Bounds(0, 2**32 - 1, "a whole number from 0 to 2^32 − 1")]
+_Seed = Annotated[int, Bounds(0, 2**32 - 1, "a whole number from 0 to 2^32 - 1")]
 _Fraction = Annotated[float, Bounds(0, math.nextafter(1, 0), "a share below 1")]
 
 
@@ -48,7 +48,7 @@ class Experiment:
     momentum: Share = _setting(0.9, "An honest client's momentum, if its optimizer is sgd.")
     weight_decay: NonNegative = _setting(5e-4, "Times the weights, added to the local gradient.")
     client_optimizer: Any = _setting("sgd", "An optax optimizer, such as adam(b1=0.8).")
-    server_optimizer: Any = _setting("sgd", "An optax optimizer; its gradient is −aggregate.")
+    server_optimizer: Any = _setting("sgd", "An optax optimizer; its gradient is -aggregate.")
     server_lr: Positive = _setting(1.0, "The server's learning rate.")
     weighting: Literal["uniform", "samples"] = _setting(
         "uniform", "Of updates: uniform or samples."

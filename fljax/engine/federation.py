@@ -38,6 +38,10 @@ class Federation:
         # Shuffled, so that a client's first samples are a random choice even if the file is sorted.
         rows = rng.permutation(np.delete(np.arange(len(store.labels)), root))
         owners = partition.owners(rng, store.labels[rows], clients)
+        require(
+            np.shape(owners) == rows.shape and np.isin(owners, np.arange(clients)).all(),
+            f"The partition must give each sample a client from 0 to {clients - 1}.",
+        )
         sizes = np.bincount(owners, minlength=clients)
 
         holders = np.flatnonzero(sizes)

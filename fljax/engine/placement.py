@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ Program = Callable[[Any, Any], Any]
 
 MAX_HOST_DEVICES = 256
 _DEFAULT_HOST_DEVICES = 16
+_ACCELERATOR_CHUNK = 64
 _AXIS = "devices"
 # By default XLA aborts when a host device waits a minute for another, which a slow client causes.
 _PATIENT_COLLECTIVES = " ".join(
@@ -37,7 +38,7 @@ class Jobs(NamedTuple):
     costs: jax.Array  # Each one's work, in any unit; devices get about equal sums.
 
 
-def start_devices(wanted: int | None) -> list[Any]:
+def _start_devices(wanted: int | None) -> list[Any]:
     """Returns the devices to use. If JAX has not started, a CPU first gets one for each core."""
     flags = os.environ.get("XLA_FLAGS", "")
     if "xla_cpu_collective_call" not in flags:
@@ -56,13 +57,7 @@ def start_devices(wanted: int | None) -> list[Any]:
         (wanted or 0) <= len(devices),
         f"devices={wanted}, but JAX has {len(devices)}.{remedy if on_cpu() else ''}",
     )
-    return devices[:wanted]
-
-
-def memory_limit(devices: Sequence[Any]) -> int:
-    """The bytes that each device can hold. Host devices share the machine's memory."""
-    stats = devices[0].memory_stats() or {}
-    return stats.get("bytes_limit") or psutil.virtual_memory().total // len(devices)
+    return devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +66,22 @@ class Placement:
 
     devices: tuple[Any, ...]
     chunk_size: int
+
+    @classmethod
+    def start(cls, devices: int | None, chunk_size: int | None, *, most: int) -> Self:
+        """Starts JAX. Unless `devices` says otherwise, it takes all of them, up to `most`."""
+        chosen = _start_devices(devices)[: devices or most]
+        return cls(tuple(chosen), chunk_size or (1 if on_cpu() else _ACCELERATOR_CHUNK))
+
+    def require_memory(self, needed: int, settings: str) -> None:
+        """Refuses more bytes than a device holds. Host devices share the machine's memory."""
+        stats = self.devices[0].memory_stats() or {}
+        limit = stats.get("bytes_limit") or psutil.virtual_memory().total // len(self.devices)
+        require(
+            needed <= limit,
+            f"This run needs about {needed / 1e9:.1f} GB on each device, which has "
+            f"{limit / 1e9:.1f} GB. Lower {settings}.",
+        )
 
     @property
     def mesh(self) -> Mesh:
@@ -88,11 +99,8 @@ class Placement:
         """Inside a program, divides this axis among the devices, in each leaf that has it."""
 
         def constrain(x: jax.Array) -> jax.Array:
-            spec = (
-                PartitionSpec(*[None] * axis, _AXIS)
-                if x.ndim > axis and x.size
-                else PartitionSpec()
-            )
+            divided = x.ndim > axis and x.size
+            spec = PartitionSpec(*[None] * axis, _AXIS) if divided else PartitionSpec()
             return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, spec))
 
         return jax.tree.map(constrain, tree)

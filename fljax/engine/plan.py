@@ -10,17 +10,15 @@ import numpy as np
 from fljax.aggregators import Aggregator, FedAvg
 from fljax.attacks import Attack, NoAttack
 from fljax.components import Setup
+from fljax.data import Dataset, Samples
 from fljax.defenses import Defense, NoDefense
 from fljax.engine.experiment import Experiment
-from fljax.engine.federation import Federation
-from fljax.engine.placement import Placement, memory_limit, start_devices
+from fljax.engine.placement import Placement
 from fljax.engine.schedules import Random, Schedule
-from fljax.kernels.layout import on_cpu
 from fljax.models import Model
 from fljax.training import Optimizer, Recipe
 from fljax.values import SettingError, require
 
-_ACCELERATOR_CHUNK = 64
 _COPIES_OF_UPDATES = 4  # As trained, by columns, in sampled order, and screened.
 
 
@@ -47,16 +45,11 @@ class Plan:
 
     @classmethod
     def build(
-        cls,
-        experiment: Experiment,
-        federation: Federation,
-        devices: int | None,
-        chunk_size: int | None,
+        cls, experiment: Experiment, dataset: Dataset, root_size: int, placement: Placement
     ) -> Self:
         """Resolves the components, and refuses what cannot work before anything is compiled."""
-        e, store = experiment, federation.store
-        chosen = start_devices(devices)[: devices or e.clients_per_round]
-        model = Model.resolve(e.model, store.inputs.shape[1:], int(store.labels.max()) + 1)
+        e = experiment
+        model = Model.resolve(e.model, dataset.input_shape, dataset.num_classes)
         default_schedule = "continuous" if isinstance(e.attackers, int) else "random"
         optimizer = Optimizer.resolve(e.client_optimizer)
         plan = cls(
@@ -77,15 +70,13 @@ class Plan:
                 num_clients=e.clients,
                 clients_per_round=e.clients_per_round,
                 num_params=sum(leaf.size for leaf in jax.tree.leaves(model.shapes.params)),
-                root_size=len(federation.root.labels),
+                root_size=root_size,
             ),
-            placement=Placement(
-                tuple(chosen), chunk_size or (1 if on_cpu() else _ACCELERATOR_CHUNK)
-            ),
+            placement=placement,
         )
-        plan._check_components()
+        plan._check_components(dataset.test)
         plan._check_attackers(e)
-        plan._check_memory(store.inputs.nbytes)
+        plan._check_memory(dataset.train.inputs.nbytes)
         return plan
 
     @property
@@ -105,12 +96,13 @@ class Plan:
             server_optimizer=Optimizer(),
         )
 
-    def _check_components(self) -> None:
-        for component in (self.attack, self.defense, self.aggregator, self.schedule):
-            try:
+    def _check_components(self, test: Samples) -> None:
+        try:
+            for component in (self.attack, self.defense, self.aggregator, self.schedule):
                 component.check(self.setup)
-            except ValueError as error:  # A user's plug-in raises the plain kind.
-                raise SettingError(str(error)) from None
+            self.attack.check_test_set(test)
+        except ValueError as error:  # A user's plug-in raises the plain kind.
+            raise SettingError(str(error)) from None
         require(
             self.setup.root_size or not self.aggregator.needs_root,
             "The aggregator needs a root set, for which a class must have 5 training samples.",
@@ -122,7 +114,9 @@ class Plan:
         require(
             not schedule.forces or at_once <= experiment.clients_per_round,
             f"The schedule puts {at_once} attackers in a round, but clients_per_round="
-            f"{experiment.clients_per_round}. Lower attackers, or use the schedule random.",
+            f"{experiment.clients_per_round}. "
+            "Lower attackers, or use the schedule random. This holds even without an attack, "
+            "whose run draws the same clients.",
         )
         require(
             not self.under_attack or schedule.start <= experiment.rounds,
@@ -136,17 +130,14 @@ class Plan:
         )
 
     def _check_memory(self, data_bytes: int) -> None:
-        """Refuses what certainly cannot fit. Activations are not counted."""
+        """Refuses what certainly cannot fit. Activations are known only after compiling."""
         setup, devices = self.setup, self.placement.devices
         updates = setup.clients_per_round * _bytes(self.model.shapes) // len(devices)
         states = setup.num_clients * _bytes(jax.eval_shape(lambda: self.defense.init_client(setup)))
         states += _bytes(jax.eval_shape(lambda: self.aggregator.init(setup)))
-        needed, limit = data_bytes + _COPIES_OF_UPDATES * updates + states, memory_limit(devices)
-        culprit = "clients" if states > updates else "clients_per_round"
-        require(
-            needed <= limit,
-            f"This run needs about {needed / 1e9:.1f} GB on each device, which has "
-            f"{limit / 1e9:.1f} GB. Lower {culprit}.",
+        self.placement.require_memory(
+            data_bytes + _COPIES_OF_UPDATES * updates + states,
+            "clients" if states > updates else "clients_per_round",
         )
 
 

@@ -142,11 +142,10 @@ def _train_clients(
     )
     sizes, memories = federation.sizes[ids].astype(jnp.float32), take(state.clients, ids)
     model, batches = _flat(state.weights), jnp.ceil(sizes / plan.recipe.batch_size)
+    key = state.key_for(Purpose.CLIENT)
     (params, buffers), memories = plan.placement.map_clients(
-        [_Briefing.defend, _Briefing.attack][: 1 + plan.attack.changes_training],
-        _Briefing(
-            plan, federation, state.key_for(Purpose.CLIENT), state.weights, message, state.attack
-        ),
+        [_Briefing.defend, *([_Briefing.attack] if plan.attack.changes_training else [])],
+        _Briefing(plan, federation, key, state.weights, message, state.attack),
         Jobs((ids, memories), own_training.astype(int), passes * batches),
         like=(model, take(memories, 0)),
     )

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from fljax import data
 from fljax.data import Partition
 from fljax.engine.experiment import Experiment
 from fljax.engine.federation import Federation
+from fljax.engine.placement import Placement
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose, key_for
 from fljax.engine.round import run_round
@@ -24,10 +25,23 @@ from fljax.models import Model, Weights
 from fljax.values import Count, conform, require
 
 Metrics = dict[str, Any]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class DivergedInPretraining(FloatingPointError):
     """Clean training blew up before round 1."""
+
+
+def _in_float32(method: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Results must not depend on whether the caller has switched JAX to 64 bits."""
+
+    @functools.wraps(method)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with jax.enable_x64(False):
+            return method(*args, **kwargs)
+
+    return wrapped
 
 
 class Simulation:
@@ -39,6 +53,7 @@ class Simulation:
         chunk_size: Clients that a device trains at once; by default 1 on a CPU, else 64.
     """
 
+    @_in_float32
     def __init__(
         self, experiment: Experiment, *, devices: int | None = None, chunk_size: int | None = None
     ) -> None:
@@ -50,10 +65,12 @@ class Simulation:
         self.dataset = data.load(experiment.data)
         federation = Federation.build(self.dataset, self.partition, experiment)
         self.client_sizes: np.ndarray = federation.sizes
-        self.plan = Plan.build(experiment, federation, devices, chunk_size)
-        self.plan.attack.check_test_set(self.dataset.test)
+        placement = Placement.start(devices, chunk_size, most=experiment.clients_per_round)
+        self.plan = Plan.build(experiment, self.dataset, len(federation.root.labels), placement)
+        self._compiled = False
         self.federation, self._test = self._place((federation, self.dataset.test))
 
+    @_in_float32
     def init(self, on_round: Callable[[], object] = lambda: None) -> State:
         """Draws the model and pre-trains it, calling `on_round` after each round of that.
 
@@ -66,6 +83,7 @@ class Simulation:
         if self.experiment.pretrain_rounds:
             clean = self.plan.pretraining()
             state = initial_state(clean, self.federation, pretraining_key, weights)
+            self._compile(clean, state)
             for number in range(1, self.experiment.pretrain_rounds + 1):
                 state, _, diverged = run_round(clean, self.federation, state)
                 if diverged:
@@ -74,6 +92,7 @@ class Simulation:
             weights = state.weights
         return initial_state(self.plan, self.federation, key, weights)
 
+    @_in_float32
     def step(self, state: State, *, donate: bool = False) -> tuple[State, Metrics]:
         """Runs one round, and evaluates it if that is due.
 
@@ -84,9 +103,13 @@ class Simulation:
             further entry `clients` holds the columns of `clients.csv`.
         """
         state = jax.block_until_ready(state if donate else jax.tree.map(jnp.copy, state))
-        program = run_round.lower(self.plan, self.federation, state).compile()
+        if not self._compiled:  # Before the clock starts.
+            self._compile(self.plan, state)
+            self._compiled = True
         started = time.perf_counter()
-        state, roster, diverged = jax.block_until_ready(program(self.plan, self.federation, state))
+        state, roster, diverged = jax.block_until_ready(
+            run_round(self.plan, self.federation, state)
+        )
         seconds = time.perf_counter() - started
 
         number, roster, diverged = jax.device_get((state.round, roster, diverged))
@@ -107,6 +130,7 @@ class Simulation:
             "clients": roster._asdict(),
         }
 
+    @_in_float32
     def evaluate(self, state: State) -> dict[str, float]:
         """Measures the global model on the test set. Rates are fractions."""
         plan, experiment = self.plan, self.experiment
@@ -143,6 +167,12 @@ class Simulation:
         suffixes = ["", *(f"@{value}" for value in self.experiment.extra_thresholds)]
         rates = [name + suffix for suffix in suffixes for name in ("accuracy", "attack_success")]
         return ["collapsed", "loss", *rates]
+
+    def _compile(self, plan: Plan, state: State) -> None:
+        memory = run_round.lower(plan, self.federation, state).compile().memory_analysis()
+        if memory:
+            needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+            plan.placement.require_memory(needed, "batch_size, chunk_size or clients_per_round")
 
     def _place(self, tree: Any) -> Any:
         return jax.device_put(tree, self.plan.placement.replicated)

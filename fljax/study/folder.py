@@ -76,6 +76,8 @@ class RunFolder:
         try:
             summary = json.loads((self.path / _SUMMARY).read_bytes())
             stored, rounds = dict(summary["experiment"]), int(summary["rounds"])
+            if not rounds and summary["status"] != "diverged":
+                return 0  # A run that failed at once, perhaps on a plug-in that is mended now.
         except (OSError, ValueError, KeyError, TypeError):
             raise SettingError(
                 f"{self.path} holds {', '.join(present)} but no readable run summary. {_REMEDY}"
