@@ -13,7 +13,7 @@ fljax simulates federated learning under attack.
   fljax list           Show the data sets, models, attacks, rules and defences.
 
 Example:
-  fljax run --attack='dba(target=2)' --defense=all_targets --out=runs/a
+  fljax run --preset=demo --defense=all_targets --out=runs/a
 
 Flags of `fljax run`:"""
 
