@@ -204,4 +204,6 @@ def test_progress_is_a_live_bar_on_a_terminal():
             while chunk := os.read(screen, 4096):
                 shown += chunk
     assert process.returncode == 0
-    assert re.search(r"\rRound \d+/40 \|.*attack success [\d.]+ %, \d\d:\d\d left", shown.decode())
+    assert re.search(
+        r"\rRound \|.*\| \d+/40, .*attack success [\d.]+ %, \d\d:\d\d left", shown.decode()
+    )

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from fljax.engine.simulation import Metrics
 from fljax.study.result import percent
 
-_BAR = "{desc} {n_fmt}/{total_fmt} |{bar}|{postfix}"
+_BAR = "{desc} |{bar}| {n_fmt}/{total_fmt}{postfix}"
 _SECONDS_BETWEEN_LINES = 2
 
 
