@@ -2,13 +2,13 @@ import dataclasses
 import functools
 import subprocess
 import sys
+from pathlib import Path
 from typing import Literal
 
 import jax
 import numpy as np
 import optax
 import pytest
-from importlinter.cli import lint_imports
 
 from fljax.aggregators import Aggregator, FedAvg
 from fljax.attacks import DBA, Attack
@@ -101,7 +101,9 @@ def test_optimizers_come_from_text_or_from_optax():
 
 
 def test_imports_point_one_way():
-    assert lint_imports(no_cache=True) == 0
+    # In a process of its own, because it switches off every logger.
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
 
 
 def test_importing_changes_no_setting_and_starts_no_device():
