@@ -47,7 +47,7 @@ def train(job: Any, layout: Any, request: Any) -> Callable[[], float]:
             optimizer.step()
 
     def work() -> float:
-        norm, start = 0.0, [p.detach().clone() for p in params]
+        start = [p.detach().clone() for p in params]
         for clients in request["rounds"]:
             total = [torch.zeros_like(p) for p in params]
             for client in clients:
