@@ -33,11 +33,13 @@ lint: install
 lock: $(UV)
 	$(UV) lock
 
-benchmark: install .venv-torch/ready
+benchmark: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.local_training --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.inversion --peer=.venv-torch/bin/python
+	$(BIN)/python -m benchmarks.rules --peer=.venv-torch/bin/python
 
-.venv-torch/ready:
+.venv-torch/peers:
 	python3 -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy
+	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy scipy
+	.venv-torch/bin/pip install --quiet --no-deps byzfl==0.0.11 flwr==1.42.0
 	touch $@

@@ -21,7 +21,7 @@ LAYOUTS = ("contiguous", "channels_last")
 
 
 class Peer:
-    """`torch_peer.py` in its own environment. It idles while fljax is timed."""
+    """A peer's module in its own environment. It idles while fljax is timed."""
 
     def __init__(self, process: Any, folder: Path) -> None:
         self._process, self.folder = process, folder
@@ -35,6 +35,10 @@ class Peer:
                 kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T
             )
             arrays[f"{index}.bias"] = params[name]["bias"]
+        self.hand_over(**arrays)
+
+    def hand_over(self, **arrays: Any) -> None:
+        """Stores the arrays of the next requests."""
         np.savez(self.folder / "job.npz", **arrays)
 
     def ask(self, task: str, **request: Any) -> dict[str, Any]:
@@ -45,8 +49,8 @@ class Peer:
 
 
 @contextlib.contextmanager
-def start_peer() -> Iterator[Peer]:
-    command = [str(PEER.value), str(Path(__file__).with_name("torch_peer.py"))]
+def start_peer(module: str = "torch_peer") -> Iterator[Peer]:
+    command = [str(PEER.value), "-m", f"benchmarks.{module}"]
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen(

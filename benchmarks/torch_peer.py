@@ -1,19 +1,13 @@
-"""The same work as a plain, careful PyTorch loop. It imports nothing of fljax or JAX.
+"""The same work as a plain, careful PyTorch loop. It imports nothing of fljax or JAX."""
 
-It reads one request a line from standard input, and answers each with a line.
-"""
-
-import json
-import resource
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+
+from benchmarks import serving
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 KAPPA = 2 - 1e-7
@@ -29,8 +23,9 @@ def network(job: Any, layout: Any) -> Any:
     return model.to(memory_format=layout)
 
 
-def train(job: Any, layout: Any, request: Any) -> Callable[[], float]:
+def train(job: Any, request: Any) -> Callable[[], float]:
     """FedAvg rounds over the given clients. The work returns the last update's norm."""
+    layout = LAYOUTS[request["layout"]]
     model, size = network(job, layout), request["batch_size"]
     images = (torch.from_numpy(job["images"]) / 255).permute(0, 3, 1, 2).contiguous()
     labels, rows = torch.from_numpy(job["labels"]).long(), torch.from_numpy(job["rows"]).long()
@@ -61,8 +56,9 @@ def train(job: Any, layout: Any, request: Any) -> Callable[[], float]:
     return work
 
 
-def invert(job: Any, layout: Any, request: Any) -> Callable[[], float]:
+def invert(job: Any, request: Any) -> Callable[[], float]:
     """The inverter, on `together` triggers at a time. The work returns the masks' total size."""
+    layout = LAYOUTS[request["layout"]]
     model = network(job, layout).requires_grad_(False)
     images, masks, patterns = (
         torch.from_numpy(job[key]).movedim(-1, -3) for key in ("images", "masks", "patterns")
@@ -106,22 +102,5 @@ def invert(job: Any, layout: Any, request: Any) -> Callable[[], float]:
     return lambda: sum(map(search, torch.arange(len(masks)).split(request["together"])))
 
 
-def main() -> None:
-    for line in sys.stdin:
-        request = json.loads(line)
-        prepare = {"train": train, "invert": invert}[request["task"]]
-        with np.load(request["job"]) as job:
-            work = prepare(job, LAYOUTS[request["layout"]], request)
-        started = time.perf_counter()
-        check = work()
-        answer = {
-            "seconds": time.perf_counter() - started,
-            "check": check,
-            "version": torch.__version__,
-            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        }
-        print(json.dumps(answer), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    serving.serve({"train": train, "invert": invert})

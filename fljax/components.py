@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 from fljax import spelling
-from fljax.values import SettingError, conform, field_hints, mentions, require, suggest
+from fljax.values import Count, SettingError, conform, field_hints, mentions, require, suggest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Setup:
     clients_per_round: int
     num_params: int
     root_size: int
+    last_layer: range | None = None  # The last dense layer's weights, among the flat parameters.
+
+    @classmethod
+    def without_model(cls, count: int, width: int, num_clients: Any = None) -> Self:
+        """For a call on a bare matrix, `[count, width]`."""
+        num_clients = conform(num_clients, Count | None, "num_clients") or count
+        require(count <= num_clients, f"{count} updates are more than {num_clients=}.")
+        return cls((), 0, num_clients, count, width, 0)
 
 
 @dataclass_transform(frozen_default=True)
@@ -39,6 +48,7 @@ class Component:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     kind: ClassVar[str]
     named: ClassVar[dict[str, type["Component"]]]
+    spelt_as: ClassVar[Mapping[str, str]] = {}  # The fields that a spelling calls otherwise.
 
     def __init_subclass__(cls, *, kind: str = "", name: str = "") -> None:
         dataclasses.dataclass(frozen=True)(cls)
@@ -69,12 +79,19 @@ class Component:
         else:
             call = spelling.Call(getattr(value, "__name__", type(value).__name__))
         if isinstance(value, type) and issubclass(value, cls):
-            value = construct(value, bind(value, call))
+            value = construct(value, value.bind_call(call))
         else:
             require(
                 not (call.args or call.kwargs), f"{call.name} takes no arguments as {cls.kind}."
             )
         return _conformed(value if isinstance(value, cls) else cls.adapt(value), call.name)
+
+    @classmethod
+    def bind_call(cls, call: spelling.Call) -> dict[str, Any]:
+        """Matches a spelling's arguments to the fields."""
+        fields = {spelt: field for field, spelt in cls.spelt_as.items()}
+        kwargs = {fields.get(name, name): value for name, value in call.kwargs.items()}
+        return bind(cls, dataclasses.replace(call, kwargs=kwargs))
 
     @classmethod
     def adapt(cls, value: Any) -> Self:
@@ -90,8 +107,9 @@ class Component:
         return spelling.write(name_of(type(self), self.named), arguments, self)
 
     def settings(self) -> dict[str, Any]:
-        """The fields, by name."""
-        return {name: getattr(self, name) for name in field_hints(type(self))}
+        """The fields, by the names that a spelling uses."""
+        names = field_hints(type(self))
+        return {self.spelt_as.get(name, name): getattr(self, name) for name in names}
 
 
 def name_of(cls: type, known: Mapping[str, type]) -> str | None:
@@ -126,12 +144,18 @@ def construct(cls: type, arguments: Mapping[str, Any]) -> Any:
 def _conformed(component: Any, name: str) -> Any:
     fields = {}
     for field, hint in field_hints(type(component)).items():
-        value, label = getattr(component, field), f"{name}: {field}"
-        if isinstance(hint, type) and issubclass(hint, Component):
+        value, label = getattr(component, field), f"{name}: {component.spelt_as.get(field, field)}"
+        if _is_component(hint):
             fields[field] = hint.resolve(value)
+        elif typing.get_origin(hint) is tuple and _is_component(item := typing.get_args(hint)[0]):
+            fields[field] = tuple(map(item.resolve, conform(value, tuple[Any, ...], label)))
         else:
             fields[field] = conform(spelling.plain(value, label), hint, label)
     return dataclasses.replace(component, **fields)
+
+
+def _is_component(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Component)
 
 
 @functools.cache

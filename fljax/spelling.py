@@ -7,7 +7,7 @@ import importlib
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fljax.values import SettingError, require, suggest
@@ -127,10 +127,19 @@ def is_literal(value: Any) -> bool:
 
 def write(name: str | None, arguments: Mapping[str, str], owner: Any) -> str:
     """Joins a name and its spelt arguments; gives a placeholder for `owner` if one is missing."""
-    if name is None or any(text.startswith(_PYTHON_OBJECT) for text in arguments.values()):
+    parts = [text if _is_placeholder(text) else f"{key}={text}" for key, text in arguments.items()]
+    return write_call(name, parts, owner)
+
+
+def write_call(name: str | None, parts: Sequence[str], owner: Any) -> str:
+    """`write` for arguments without names."""
+    if name is None or any(map(_is_placeholder, parts)):
         return placeholder(owner)
-    listed = ", ".join(f"{key}={text}" for key, text in arguments.items())
-    return f"{name}({listed})" if listed else name
+    return f"{name}({', '.join(parts)})" if parts else name
+
+
+def _is_placeholder(text: str) -> bool:
+    return text.startswith(_PYTHON_OBJECT)
 
 
 def write_value(value: Any) -> str:
@@ -147,7 +156,7 @@ def placeholder(value: Any) -> str:
 def refuse_placeholder(text: str, kind: str) -> None:
     """Explains why a run that was given a Python object cannot be repeated from its flags."""
     require(
-        not text.startswith(_PYTHON_OBJECT),
+        not _is_placeholder(text),
         f"The {kind} was {text}, which flags cannot spell. Repeat the run from Python, or give "
         f"the {kind} again after --flagfile.",
     )

@@ -31,6 +31,9 @@ Index = Annotated[int, Bounds(0, _LARGEST_INT, "a whole number from 0 to 10^9")]
 Share = Annotated[float, Bounds(0, 1, "a number from 0 to 1")]
 Positive = Annotated[float, Bounds(math.ulp(0), _LARGEST_FLOAT, "a number above 0, up to 1e30")]
 NonNegative = Annotated[float, Bounds(0, _LARGEST_FLOAT, "a number from 0 to 1e30")]
+Real = Annotated[float, Bounds(-_LARGEST_FLOAT, _LARGEST_FLOAT, "a number from -1e30 to 1e30")]
+Radius = Annotated[float, Bounds(math.ulp(0), math.inf, "a number above 0, or inf")]
+Iterations = Annotated[int, Bounds(1, 10**4, "a whole number from 1 to 10,000")]
 
 _WORDING = {
     int: "a whole number",

@@ -44,3 +44,12 @@ def write_idx(folder, arrays, names=IDX_NAMES):
             gzip.compress(content) if name.lower().endswith(".gz") else content
         )
     return folder
+
+
+def assert_close(got, expected, absolute=1e-5):
+    """float32 accuracy, relative to the largest entry of each row."""
+    got, expected = np.atleast_1d(got), np.atleast_1d(expected)
+    assert got.shape == expected.shape
+    allowed = absolute + 5e-6 * np.abs(expected).max(axis=-1, initial=0)
+    np.testing.assert_array_less(np.abs(got - expected).max(axis=-1, initial=0), allowed)
+    assert np.isfinite(got).all()

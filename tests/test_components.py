@@ -48,7 +48,8 @@ def test_arguments_nest_and_bare_words_are_text():
 
 @pytest.mark.parametrize(("family", "name"), [(f, name) for f in FAMILIES for name in f.named])
 def test_every_built_in_reads_back_its_own_spelling(family, name):
-    component = family.resolve(name)
+    required = {"robust_lr": "(theta=2)", "chain": "(nnm(f=1), crfl(base=rfa(init=mean)))"}
+    component = family.resolve(name + required.get(name, ""))
     assert family.resolve(component.spell()) == component
 
 

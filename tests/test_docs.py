@@ -6,6 +6,7 @@ import runpy
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fljax
@@ -27,7 +28,11 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     program = tmp_path / "example.py"
     program.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)))
     names = runpy.run_path(str(program), run_name="__main__")
-    assert names["result"].summary["status"] == "finished"
+    # A page's examples end in a run, or in the update of a one-shot call.
+    if "result" in names:
+        assert names["result"].summary["status"] == "finished"
+    else:
+        assert np.isfinite(names["update"]).all() and names["update"].shape == (1000,)
 
 
 @pytest.mark.parametrize(
@@ -44,4 +49,5 @@ def test_every_flag_method_and_argument_is_documented():
     names = [f"--{name}" for name in flags.define()]
     for family in FAMILIES:
         names += [*family.named, *(a for cls in family.named.values() for a in field_hints(cls))]
-    assert [name for name in names if not re.search(rf"`{name}\b", MANUAL)] == []
+    code = " ".join(re.findall(r"`[^`\n]+`", MANUAL))
+    assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", code)] == []

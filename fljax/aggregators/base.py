@@ -2,73 +2,46 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fljax import spelling
+from fljax.aggregators.updates import Aggregate, Updates
 from fljax.components import Component, Setup
-from fljax.kernels.rows import keep
-from fljax.values import require
-
-MAX_SQUARED_NORM = 1e30  # Keeps every later square finite in float32.
-
-
-class Updates(NamedTuple):
-    """One round's uploads. A row is local model minus global model."""
-
-    params: jax.Array  # [n, d].
-    buffers: jax.Array  # [n, b]; BatchNorm statistics, which count in no norm or distance.
-    mask: jax.Array  # [n]; a false row is zero, and must act as if it were deleted.
-    weights: jax.Array  # [n]; ones, or sample counts.
-    clients: jax.Array  # [n]; ids, for a rule that keeps state by client.
-    model: jax.Array  # [d]; the global parameters.
-    root: jax.Array | None = None  # [d]; the server's own update, if the rule asks for it.
-
-    def screened(self) -> "Updates":
-        """Masks and zeroes the rows that hold NaN, infinity or values too large to square."""
-        mask = self.mask & (squared_norms(self.params) <= MAX_SQUARED_NORM)
-        mask &= jnp.isfinite(self.buffers).all(axis=1)
-        params, buffers = keep(mask, (self.params, self.buffers))
-        return self._replace(params=params, buffers=buffers, mask=mask)
-
-    def combine(self, coefficients: jax.Array) -> "Aggregate":
-        """The linear combination of the rows with these coefficients, `[n]`."""
-        params, buffers = (
-            jnp.matmul(coefficients, rows, precision="highest")
-            for rows in (self.params, self.buffers)
-        )
-        return Aggregate(params, buffers, coefficients != 0, coefficients)
-
-    def mean(self) -> "Aggregate":
-        """The weighted mean of the valid rows, or zero if there are none."""
-        weights = jnp.where(self.mask, self.weights, 0)
-        return self.combine(jnp.where(weights > 0, weights / weights.sum(), 0))
-
-
-class Aggregate(NamedTuple):
-    """A rule's result."""
-
-    params: jax.Array  # [d].
-    buffers: jax.Array  # [b].
-    accepted: jax.Array  # [n].
-    weight: jax.Array  # [n]; each row's coefficient, or NaN for a rule that has none.
-
-
-def squared_norms(rows: jax.Array) -> jax.Array:
-    """`[n, d]` to `[n]`."""
-    return jnp.square(rows).sum(axis=1)
+from fljax.values import Index, require
 
 
 class Aggregator(Component, abc.ABC, kind="aggregator"):
     """A rule. Its methods are pure, so an attack can probe it without changing it."""
 
-    needs_root: ClassVar[bool] = False
+    @property
+    def needs_root(self) -> bool:
+        """Whether it reads the server's own update."""
+        return False
+
+    @property
+    def tracks_clients(self) -> bool:
+        """Whether it keeps state by client id, so that rows must not be mixed before it."""
+        return False
+
+    @property
+    def changes_model(self) -> bool:
+        """Whether `after_step` is overridden."""
+        return type(self).after_step is not Aggregator.after_step
+
+    def wanted(self, count: Any) -> Any:
+        """The attackers that it assumes among `count` rows, or None if it assumes nothing."""
+        return None
 
     def init(self, setup: Setup) -> Any:
         """The state before the first round."""
         return ()
+
+    def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
+        """Changes the global parameters, `[d]`, after evaluation and before clients get them."""
+        return params
 
     @abc.abstractmethod
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
@@ -82,6 +55,82 @@ class Aggregator(Component, abc.ABC, kind="aggregator"):
     def adapt(cls, value: Any) -> Any:
         is_function = callable(value) and not isinstance(value, type | Component)
         return FunctionRule(value) if is_function else super().adapt(value)
+
+
+def default_f(count: Any) -> Any:
+    """What a rule assumes if it is not told: that a fifth of its rows come from attackers."""
+    return count // 5
+
+
+class Tolerant(Aggregator):
+    """A stateless rule that assumes at most `f` attackers among a round's rows."""
+
+    f: Index | None = None
+
+    @abc.abstractmethod
+    def aggregate(self, key: jax.Array, updates: Updates, f: jax.Array) -> Aggregate:
+        """The rule itself, given the f in effect."""
+
+    def largest_f(self, count: Any) -> Any:
+        """The hard limit with this many rows, which may be traced. f = 0 is always legal."""
+        return (count - 1) // 2
+
+    def assumed(self, count: Any, instead: Any = None) -> jax.Array:
+        """The f in effect: its own or `instead`, lowered to the limit for `count` valid rows."""
+        wanted = self.wanted(count) if instead is None else instead
+        return jnp.maximum(jnp.minimum(wanted, self.largest_f(count)), 0).astype(jnp.int32)
+
+    def wanted(self, count: Any) -> Any:
+        return default_f(count) if self.f is None else self.f
+
+    def check(self, setup: Setup) -> None:
+        count = setup.clients_per_round
+        largest = max(int(self.largest_f(count)), 0)
+        require(
+            self.f is None or self.f <= largest,
+            f"The aggregator {self.spell().partition('(')[0]} cannot have f={self.f} with {count} "
+            f"updates in a round. The largest legal f is {largest}.",
+        )
+
+    def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
+        f = self.assumed(updates.count, updates.f)
+        return self.aggregate(key, updates, f)._replace(f=f), state
+
+
+class Wrapper(Aggregator):
+    """A rule around another, to which it passes on whatever it does not override."""
+
+    @property
+    @abc.abstractmethod
+    def inner(self) -> Aggregator:
+        """The other rule."""
+
+    @property
+    def needs_root(self) -> bool:
+        return self.inner.needs_root
+
+    @property
+    def tracks_clients(self) -> bool:
+        return self.inner.tracks_clients
+
+    @property
+    def changes_model(self) -> bool:
+        return type(self).after_step is not Wrapper.after_step or self.inner.changes_model
+
+    def wanted(self, count: Any) -> Any:
+        return self.inner.wanted(count)
+
+    def check(self, setup: Setup) -> None:
+        self.inner.check(setup)
+
+    def init(self, setup: Setup) -> Any:
+        return self.inner.init(setup)
+
+    def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
+        return self.inner.before_round(key, state, params)
+
+    def after_step(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
+        return self.inner.after_step(key, state, params)
 
 
 class FunctionRule(Aggregator):

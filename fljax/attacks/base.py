@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
-from fljax.aggregators import Aggregate
+from fljax.attacks.view import Adversary, Knowledge, View
 from fljax.components import Setup
 from fljax.data import Samples
-from fljax.models import Model, Weights
-from fljax.training import Client, ClientData, Trainer
+from fljax.training import Client, Trainer
+
+# One `[d]` for all attackers, `[n, d]` by row, or a function from a row's index to its `[d]`.
+Crafted = jax.Array | Callable[[jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,49 +26,33 @@ class Attacker(Client):
     boost: Any  # The scale that replaces the model under `single_shot`; otherwise 1.
 
 
-@dataclasses.dataclass(frozen=True)
-class Adversary:
-    """What the adversary knows before its clients train."""
-
-    model: Model
-    weights: Weights
-    message: Any  # The defence's, which every client receives.
-    data: Callable[[Any], ClientData]  # Of the attacker with this rank.
-    num_attackers: int
-
-
-@dataclasses.dataclass(frozen=True)
-class View:
-    """What the adversary knows after local training. Rows outside its knowledge are zero."""
-
-    updates: jax.Array  # [n, d].
-    attackers: jax.Array  # [n]; the rows that it sends. Their number varies from round to round.
-    pool: jax.Array  # [n]; the finite rows from which it estimates a benign update.
-    rule: Callable[[jax.Array, jax.Array], Aggregate] | None  # (rows, mask), if it may probe.
-
-
 class Attack(Trainer, kind="attack"):
     """An attack. Attackers train as honest clients do unless a hook of `Trainer` is overridden.
 
     Those hooks get an `Attacker`. `prepare` and `craft` run only in rounds with an attacker.
     """
 
-    knowledge: ClassVar[Literal["own", "honest"]] = "own"  # Whose updates make up the pool.
     probes_rule: ClassVar[bool] = False
+    logged: ClassVar[tuple[str, ...]] = ()  # The numbers in its state, a dict, for `metrics.csv`.
+
+    @property
+    def knowledge(self) -> Knowledge:
+        """Whose updates make up the pool."""
+        return "own"
 
     def check_test_set(self, test: Samples) -> None:
         """Raises `ValueError` if success cannot be measured on these stored NumPy samples."""
 
     def init(self, key: jax.Array, setup: Setup) -> Any:
         """The state before the first round."""
-        return ()
+        return dict.fromkeys(self.logged, 0.0) or ()
 
     def prepare(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
         """Returns the new state before local training, for example with a learnt trigger."""
         return state
 
-    def craft(self, key: jax.Array, state: Any, view: View) -> tuple[jax.Array, Any]:
-        """Returns what attackers send, `[d]` for all or `[n, d]` by row, and the new state."""
+    def craft(self, key: jax.Array, state: Any, view: View) -> tuple[Crafted, Any]:
+        """Returns what attackers send, and the new state."""
         return view.updates, state
 
     def test_inputs(self, state: Any, clean: Samples) -> Samples | None:
@@ -83,3 +70,17 @@ class Attack(Trainer, kind="attack"):
 
 class NoAttack(Attack, name="none"):
     """Everyone is honest. Clients are still sampled as they would be under attack."""
+
+
+class PoolAttack(Attack):
+    """An attack that starts from benign updates, and lets the user say whose it knows."""
+
+    knowledge: Knowledge = dataclasses.field(default="own", kw_only=True)
+
+
+def as_function(crafted: Crafted) -> Callable[[jax.Array], jax.Array]:
+    """The update of the attacker in a given row."""
+    if callable(crafted):
+        return crafted
+    rows = jnp.atleast_2d(crafted)
+    return lambda row: rows[row % len(rows)]

@@ -71,6 +71,7 @@ class Plan:
                 clients_per_round=e.clients_per_round,
                 num_params=sum(leaf.size for leaf in jax.tree.leaves(model.shapes.params)),
                 root_size=root_size,
+                last_layer=model.last_layer,
             ),
             placement=placement,
         )

@@ -25,6 +25,7 @@ class Purpose(enum.IntEnum):
     AFTER_STEP = 12
     MESSAGE = 13
     DEFENSE = 14
+    BEFORE_ROUND = 15
 
 
 def key_for(key: jax.Array, purpose: Purpose, number: Any = 0) -> jax.Array:

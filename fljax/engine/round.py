@@ -5,6 +5,7 @@ sample → message → prepare → local training → craft → aggregate → se
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,15 +14,16 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from fljax.aggregators import Aggregate, Updates
-from fljax.aggregators.base import squared_norms
 from fljax.attacks import Adversary, Attacker, View
+from fljax.attacks.base import as_function
+from fljax.attacks.view import Probe
 from fljax.engine.federation import Federation
 from fljax.engine.placement import Jobs
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose
 from fljax.engine.schedules import sample
 from fljax.engine.state import State, server_view, settled
-from fljax.kernels.rows import keep, put, take
+from fljax.kernels.rows import put, take
 from fljax.models import Weights
 from fljax.models.adapter import clamp_variances
 from fljax.training import Client, ClientData, Trainer
@@ -37,28 +39,48 @@ class Roster(NamedTuple):
     weight: Any
 
 
+class Record(NamedTuple):
+    """What happened in a round."""
+
+    roster: Roster
+    numbers: dict[str, Any]  # From the rule and the attack, as columns of `metrics.csv`.
+    diverged: Any
+
+
 # Each core already runs a client. Ordering operations to overlap as well only takes more memory,
 # and makes the round's time erratic.
 _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 @functools.partial(jax.jit, donate_argnames="state", compiler_options=_IN_ORDER)
-def run_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Roster, jax.Array]:
-    """Returns the new state, who took part, and whether training has diverged."""
+def run_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Record]:
+    """Returns the new state, and what happened."""
     scheduled = plan.schedule.attacks(state.round + 1, federation.ranks)
     count, forced = plan.setup.clients_per_round, scheduled & plan.schedule.forces
     ids = sample(state.key_for(Purpose.SAMPLING), count, federation.sizes, forced)
-    attacking = scheduled[ids] & plan.under_attack
+    attacking, sizes = scheduled[ids] & plan.under_attack, federation.sizes[ids].astype(float)
 
+    state = _with_flat_params(state, plan.aggregator.before_round, Purpose.BEFORE_ROUND)
     message = plan.defense.message(state.key_for(Purpose.MESSAGE), state.defense)
-    state = _prepare_attack(plan, federation, state, message, attacking)
-    updates, state = _train_clients(plan, federation, state, message, ids, attacking)
-    if plan.aggregator.needs_root:
-        updates = updates._replace(root=_root_update(plan, federation, state))
-    if plan.attack.crafts:
-        updates, state = _craft(plan, state, updates, attacking)
+    adversary = _adversary(plan, federation, state, message)
+    if adversary.num_attackers:
+        state = _prepare_attack(plan, state, adversary, attacking)
+    sent, state = _train_clients(plan, federation, state, message, ids, attacking)
+    screen = functools.partial(
+        Updates.screen,
+        buffers=sent.buffers,
+        mask=jnp.ones_like(attacking),
+        weights=sizes if plan.weighting == "samples" else jnp.ones_like(sizes),
+        clients=ids,
+        model=_flat(state.weights).params,
+        root=_root_update(plan, federation, state) if plan.aggregator.needs_root else None,
+        last_layer=plan.setup.last_layer,
+    )
+    rows, acted = sent.params, attacking.any()
+    if plan.attack.crafts and adversary.num_attackers:
+        rows, acted, state = _craft(plan, state, adversary, screen(rows), rows, attacking)
 
-    norms, updates = jnp.sqrt(squared_norms(updates.params)), updates.screened()
+    updates = screen(rows)
     key = state.key_for(Purpose.AGGREGATOR)
     aggregate, rule_state = plan.aggregator.apply(key, state.aggregator, updates)
     state = _step_server(plan, dataclasses.replace(state, aggregator=rule_state), aggregate)
@@ -71,22 +93,26 @@ def run_round(plan: Plan, federation: Federation, state: State) -> tuple[State, 
     witnesses = jnp.where(attacking.all(), True, ~attacking)
     finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state.weights)])
     diverged = ~(finite.all() & (updates.mask & witnesses).any())
+    norms = jnp.sqrt(updates.squared_norms)
     roster = Roster(ids, attacking, norms, aggregate.accepted, aggregate.weight)
-    return plan.placement.replicate((settled(plan, state), roster, diverged))
+    numbers = {} if aggregate.f is None else {"f": aggregate.f}
+    for name in plan.attack.logged:
+        numbers[f"attack.{name}"] = jnp.where(acted, state.attack[name], jnp.nan)
+    return plan.placement.replicate((settled(plan, state), Record(roster, numbers, diverged)))
 
 
-def _prepare_attack(
-    plan: Plan, federation: Federation, state: State, message: Any, attacking: jax.Array
-) -> State:
-    if not len(federation.attackers):
-        return state
-    adversary = Adversary(
+def _adversary(plan: Plan, federation: Federation, state: State, message: Any) -> Adversary:
+    return Adversary(
         model=plan.model,
         weights=state.weights,
         message=message,
         data=lambda rank: federation.client_data(federation.attackers[rank]),
         num_attackers=len(federation.attackers),
+        num_clients=plan.setup.num_clients,
     )
+
+
+def _prepare_attack(plan: Plan, state: State, adversary: Adversary, attacking: jax.Array) -> State:
     key = state.key_for(Purpose.ATTACK)
     prepared = jax.lax.cond(
         attacking.any(),
@@ -135,7 +161,8 @@ def _train_clients(
     message: Any,
     ids: jax.Array,
     attacking: jax.Array,
-) -> tuple[Updates, State]:
+) -> tuple[Weights, State]:
+    """Returns the flat change of each client's model."""
     own_training = attacking & plan.attack.changes_training
     passes = jnp.where(
         own_training, plan.attack.passes(plan.recipe), plan.defense.passes(plan.recipe)
@@ -143,15 +170,13 @@ def _train_clients(
     sizes, memories = federation.sizes[ids].astype(jnp.float32), take(state.clients, ids)
     model, batches = _flat(state.weights), jnp.ceil(sizes / plan.recipe.batch_size)
     key = state.key_for(Purpose.CLIENT)
-    (params, buffers), memories = plan.placement.map_clients(
+    changes, memories = plan.placement.map_clients(
         [_Briefing.defend, *([_Briefing.attack] if plan.attack.changes_training else [])],
         _Briefing(plan, federation, key, state.weights, message, state.attack),
         Jobs((ids, memories), own_training.astype(int), passes * batches),
         like=(model, take(memories, 0)),
     )
-    weights = sizes if plan.weighting == "samples" else jnp.ones_like(sizes)
-    updates = Updates(params, buffers, jnp.ones_like(attacking), weights, ids, model.params)
-    return updates, dataclasses.replace(state, clients=put(state.clients, ids, memories))
+    return changes, dataclasses.replace(state, clients=put(state.clients, ids, memories))
 
 
 def _root_update(plan: Plan, federation: Federation, state: State) -> jax.Array:
@@ -162,28 +187,31 @@ def _root_update(plan: Plan, federation: Federation, state: State) -> jax.Array:
 
 
 def _craft(
-    plan: Plan, state: State, updates: Updates, attacking: jax.Array
-) -> tuple[Updates, State]:
-    attack, valid = plan.attack, updates.screened().mask
-    pool = attacking & valid
-    if attack.knowledge == "honest":
-        pool = jnp.where((valid & ~attacking).any(), valid & ~attacking, pool)
-
-    def probe(rows: jax.Array, mask: jax.Array) -> Aggregate:
-        # Only the rule and its state are real: nothing here comes from honest training.
-        buffers = jnp.zeros_like(updates.buffers)
-        mock = updates._replace(params=rows, buffers=buffers, mask=mask).screened()
-        return plan.aggregator.apply(state.key_for(Purpose.PROBE), state.aggregator, mock)[0]
+    plan: Plan,
+    state: State,
+    adversary: Adversary,
+    updates: Updates,
+    trained: jax.Array,
+    attacking: jax.Array,
+) -> tuple[jax.Array, jax.Array, State]:
+    """Returns the rows as they are sent, and whether the attack acted."""
+    attack = plan.attack
+    probe = Probe.of(plan.aggregator, state.aggregator, state.key_for(Purpose.PROBE), updates)
+    rule = probe if attack.probes_rule else None
+    view = View.of(updates, attacking, attack.knowledge, rule=rule, adversary=adversary)
 
     def craft() -> tuple[jax.Array, Any]:
-        known = keep(pool | (attacking & valid), updates.params)
-        view = View(known, attacking, pool, probe if attack.probes_rule else None)
-        rows, attack_state = attack.craft(state.key_for(Purpose.CRAFT), state.attack, view)
-        return jnp.where(attacking[:, None], rows, updates.params), attack_state
+        crafted, after = attack.craft(state.key_for(Purpose.CRAFT), state.attack, view)
+        update_of, seats = as_function(crafted), jnp.argsort(~attacking)
 
-    acts = attacking.any() & pool.any()
-    params, attack_state = jax.lax.cond(acts, craft, lambda: (updates.params, state.attack))
-    return updates._replace(params=params), dataclasses.replace(state, attack=attack_state)
+        def send(index: jax.Array, rows: jax.Array) -> jax.Array:
+            return plan.placement.by_columns(rows.at[seats[index]].set(update_of(seats[index])))
+
+        return jax.lax.fori_loop(0, attacking.sum(), send, trained), after
+
+    acts = attacking.any() & view.pool.any()
+    rows, after = jax.lax.cond(acts, craft, lambda: (trained, state.attack))
+    return rows, acts, dataclasses.replace(state, attack=after)
 
 
 def _step_server(plan: Plan, state: State, aggregate: Aggregate) -> State:
@@ -194,15 +222,22 @@ def _step_server(plan: Plan, state: State, aggregate: Aggregate) -> State:
     unravel = ravel_pytree(params)[1]
     optimizer = plan.server_optimizer.build(plan.server_lr)
     step, moments = optimizer.update(unravel(-direction), state.optimizer, params)
-    stepped = ravel_pytree(optax.apply_updates(params, step))[0]
-    params = unravel(
-        plan.aggregator.after_step(state.key_for(Purpose.AFTER_STEP), state.aggregator, stepped)
-    )
+    params = optax.apply_updates(params, step)
     # An adaptive optimiser's rate is a step length, not a share of the aggregate.
     rate = plan.server_lr if plan.server_optimizer.is_sgd else 1
     flat, unravel = ravel_pytree(buffers)
     buffers = clamp_variances(unravel(flat + rate * drift))
-    return dataclasses.replace(state, weights=Weights(params, buffers), optimizer=moments)
+    state = dataclasses.replace(state, weights=Weights(params, buffers), optimizer=moments)
+    return _with_flat_params(state, plan.aggregator.after_step, Purpose.AFTER_STEP)
+
+
+def _with_flat_params(state: State, hook: Callable[..., jax.Array], purpose: Purpose) -> State:
+    """Lets the rule change the global parameters."""
+    flat, unravel = ravel_pytree(state.params)
+    changed = hook(state.key_for(purpose), state.aggregator, flat)
+    if changed is flat:
+        return state
+    return dataclasses.replace(state, weights=state.weights._replace(params=unravel(changed)))
 
 
 def _flat(weights: Weights) -> Weights:

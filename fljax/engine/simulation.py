@@ -5,13 +5,14 @@ import itertools
 import math
 import time
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fljax import data
+from fljax.arrays import in_float32
 from fljax.data import Partition
 from fljax.engine.experiment import Experiment
 from fljax.engine.federation import Federation
@@ -25,23 +26,10 @@ from fljax.models import Model, Weights
 from fljax.values import Count, conform, require
 
 Metrics = dict[str, Any]
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
 class DivergedInPretraining(FloatingPointError):
     """Clean training blew up before round 1."""
-
-
-def _in_float32(method: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Results must not depend on whether the caller has switched JAX to 64 bits."""
-
-    @functools.wraps(method)
-    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        with jax.enable_x64(False):
-            return method(*args, **kwargs)
-
-    return wrapped
 
 
 class Simulation:
@@ -53,7 +41,7 @@ class Simulation:
         chunk_size: Clients that a device trains at once; by default 1 on a CPU, else 64.
     """
 
-    @_in_float32
+    @in_float32
     def __init__(
         self, experiment: Experiment, *, devices: int | None = None, chunk_size: int | None = None
     ) -> None:
@@ -70,7 +58,7 @@ class Simulation:
         self._compiled = False
         self.federation, self._test = self._place((federation, self.dataset.test))
 
-    @_in_float32
+    @in_float32
     def init(self, on_round: Callable[[], object] = lambda: None) -> State:
         """Draws the model and pre-trains it, calling `on_round` after each round of that.
 
@@ -85,14 +73,14 @@ class Simulation:
             state = initial_state(clean, self.federation, pretraining_key, weights)
             self._compile(clean, state)
             for number in range(1, self.experiment.pretrain_rounds + 1):
-                state, _, diverged = run_round(clean, self.federation, state)
-                if diverged:
+                state, record = run_round(clean, self.federation, state)
+                if record.diverged:
                     raise DivergedInPretraining(f"Pre-training diverged in its round {number}.")
                 on_round()
             weights = state.weights
         return initial_state(self.plan, self.federation, key, weights)
 
-    @_in_float32
+    @in_float32
     def step(self, state: State, *, donate: bool = False) -> tuple[State, Metrics]:
         """Runs one round, and evaluates it if that is due.
 
@@ -107,12 +95,10 @@ class Simulation:
             self._compile(self.plan, state)
             self._compiled = True
         started = time.perf_counter()
-        state, roster, diverged = jax.block_until_ready(
-            run_round(self.plan, self.federation, state)
-        )
+        state, record = jax.block_until_ready(run_round(self.plan, self.federation, state))
         seconds = time.perf_counter() - started
 
-        number, roster, diverged = jax.device_get((state.round, roster, diverged))
+        number, (roster, numbers, diverged) = jax.device_get((state.round, record))
         scores = dict.fromkeys(self._score_names, math.nan)
         due = number % self.experiment.eval_every == 0 or number == self.experiment.rounds
         if due and not diverged:
@@ -126,11 +112,12 @@ class Simulation:
             "seconds": seconds,
             "attackers": int(roster.attacker.sum()),
             **scores,
+            **{name: value.item() for name, value in numbers.items()},
             "diverged": bool(diverged),
             "clients": roster._asdict(),
         }
 
-    @_in_float32
+    @in_float32
     def evaluate(self, state: State) -> dict[str, float]:
         """Measures the global model on the test set. Rates are fractions."""
         plan, experiment = self.plan, self.experiment

@@ -84,6 +84,25 @@ class Model:
         """The weights' shapes and types."""
         return jax.eval_shape(lambda: self.init(jax.random.key(0)))
 
+    @functools.cached_property
+    def last_layer(self) -> range | None:
+        """Where the weights of the last `nn.Dense` to run lie among the flat parameters."""
+        last: list[str] = []
+
+        def note_dense(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            if isinstance(context.module, nn.Dense):
+                last[:] = *context.module.path, "kernel"
+            return method(*args, **kwargs)
+
+        with nn.intercept_methods(note_dense):
+            jax.eval_shape(lambda: self.init(jax.random.key(0)))
+        start = 0
+        for path, leaf in jax.tree.leaves_with_path(self.shapes.params):
+            if path == tuple(map(jax.tree_util.DictKey, last)):
+                return range(start, start + leaf.size)
+            start += leaf.size
+        return None
+
     def init(self, key: jax.Array) -> Weights:
         """Draws initial weights."""
         variables = dict(self.module.init(key, self._example(), **self._mode(training=False)))

@@ -5,6 +5,7 @@ import textwrap
 
 from fljax.aggregators import Aggregator
 from fljax.attacks import Attack
+from fljax.components import Component
 from fljax.data import Partition
 from fljax.data.sources import EMBEDDED
 from fljax.defenses import Defense
@@ -44,8 +45,17 @@ def _first_line(cls: type) -> str:
     return (inspect.getdoc(cls) or "").partition("\n")[0]
 
 
-def _arguments(cls: type) -> str:
-    return ", ".join(f"{name}={getattr(cls, name, ...)!r}" for name in field_hints(cls))
+def _arguments(cls: type[Component]) -> str:
+    def entry(name: str) -> str:
+        spelt, default = cls.spelt_as.get(name, name), getattr(cls, name, ...)
+        if default is ...:
+            return f"{spelt} (required)"
+        shown = (
+            default.spell().partition("(")[0] if isinstance(default, Component) else repr(default)
+        )
+        return f"{spelt}={shown}"
+
+    return ", ".join(map(entry, field_hints(cls)))
 
 
 def _entry(name: str, text: str) -> str:

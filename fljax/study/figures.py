@@ -1,9 +1,13 @@
 """The report's plots, in colours that colour-blind readers can tell apart."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 _BLUE, _VERMILION, _GREY = "#0072B2", "#D55E00", "#555555"
@@ -36,6 +40,41 @@ def curves(metrics: pd.DataFrame) -> Figure:
     loss.plot(evaluated["round"], evaluated["loss"], "-" + marker, c=_GREY, ms=3)
     loss.set_ylim(bottom=0)
     figure.legend(loc="outside upper left", ncols=2, frameon=False)
+    return figure
+
+
+def weights(clients: pd.DataFrame) -> Figure:
+    """A column for each round and a cell for each update: its weight, or that it was rejected."""
+    figure, (axes,) = _figure("A round's updates, attackers lowest")
+    ordered = clients.sort_values(["round", "attacker", "client"], ascending=[True, False, True])
+    rounds = clients["round"].nunique()
+    attacker, accepted, weight = (
+        ordered[name].to_numpy(float).reshape(rounds, -1).T
+        for name in ("attacker", "accepted", "weight")
+    )
+    known = np.isfinite(weight).all()
+    top = weight.max() if known and weight.max() > 0 else 1
+    extent = (0.5, rounds + 0.5, 0.5, len(weight) + 0.5)
+    place: dict[str, Any] = {"extent": extent, "origin": "lower", "aspect": "auto"}
+    handles = []
+    for role, color, cells in (
+        ("Honest", _BLUE, attacker == 0),
+        ("Attacker", _VERMILION, attacker == 1),
+    ):
+        if cells.any():
+            # A tint even at weight 0, so that white means only rejection.
+            tints = LinearSegmentedColormap.from_list(role, [(color, 0.15), (color, 1)])
+            shown = np.ma.masked_where(~cells | (accepted == 0), weight if known else accepted)
+            image = axes.imshow(shown, tints, vmin=0, vmax=top, interpolation="none", **place)
+            handles.append(Patch(color=color, label=role))
+            if known:
+                figure.colorbar(image, label=f"{role} weight", pad=0.02)
+    boundary = attacker.sum(axis=0) + 0.5
+    axes.stairs(boundary, np.arange(rounds + 1) + 0.5, baseline=None, color="black", lw=0.8)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(visible=False)
+    handles.append(Patch(facecolor="white", edgecolor=_GREY, label="Rejected"))
+    figure.legend(handles=handles, loc="outside upper left", ncols=3, frameon=False)
     return figure
 
 

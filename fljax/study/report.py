@@ -46,6 +46,7 @@ def render(result: Result) -> str:
         settings=settings,
         curves=_svg(figures.curves(result.metrics)) if evaluated else None,
         updates=_svg(figures.updates(result.clients)) if finite else None,
+        weights=_svg(figures.weights(result.clients)) if len(result.clients) else None,
         planted=planted,
         inverted=inverted,
     )

@@ -58,7 +58,9 @@ def clients_table(history: Sequence[Metrics]) -> pd.DataFrame:
     return pd.DataFrame(columns).astype({"attacker": int, "accepted": int})
 
 
-def summarize(simulation: Simulation, metrics: pd.DataFrame, status: str) -> dict[str, Any]:
+def summarize(
+    simulation: Simulation, metrics: pd.DataFrame, clients: pd.DataFrame, status: str
+) -> dict[str, Any]:
     """The content of `summary.json`. Only a finished run has headline figures."""
     rounds, devices = len(metrics), simulation.plan.placement.devices
     recent = metrics.tail(WINDOW if status == "finished" else 0)
@@ -69,7 +71,8 @@ def summarize(simulation: Simulation, metrics: pd.DataFrame, status: str) -> dic
         summary[f"{name}_worst"] = worst(values, default=None)
         summary[f"{name}_last"] = values[-1] if values else None
     return summary | {
-        "units": f"Rates are fractions: the mean, worst and last of the last {WINDOW} rounds.",
+        **_detection(clients),
+        "units": f"Rates are fractions. Accuracy and attack success: the last {WINDOW} rounds.",
         "diverged_at": rounds if status == "diverged" else None,
         "collapsed_at": _collapsed_at(metrics),
         "empty_clients": int(np.sum(simulation.client_sizes == 0)),
@@ -83,6 +86,19 @@ def summarize(simulation: Simulation, metrics: pd.DataFrame, status: str) -> dic
         },
         "device": {"kind": devices[0].device_kind, "count": len(devices)},
     }
+
+
+def _detection(clients: pd.DataFrame) -> dict[str, float | None]:
+    """How the rule treated the attackers' updates and the honest ones, over all rounds."""
+    attacker, rejected = clients["attacker"] == 1, clients["accepted"] == 0
+    weight = clients["weight"].astype(float)
+    has_share = attacker.any() and weight.notna().all() and weight.sum() > 0
+    rates = {
+        "attackers_rejected": rejected[attacker].mean(),
+        "honest_rejected": rejected[~attacker].mean(),
+        "attacker_weight": weight[attacker].sum() / weight.sum() if has_share else math.nan,
+    }
+    return {name: None if math.isnan(rate) else float(rate) for name, rate in rates.items()}
 
 
 def _collapsed_at(metrics: pd.DataFrame) -> int | None:
@@ -108,6 +124,13 @@ def verdict(summary: dict[str, Any]) -> str:
         text += f", attack success {percent(summary['attack_success'])} (worst round {worst})"
     count = min(WINDOW, summary["rounds"])
     text = f"{f'Mean of the last {count} rounds' if count > 1 else 'Round 1'}: {text}."
+    if summary["attackers_rejected"] is not None and (
+        summary["attackers_rejected"] or summary["honest_rejected"]
+    ):
+        text += (
+            f" The rule rejected {percent(summary['attackers_rejected'])} of the attackers' "
+            f"updates and {percent(summary['honest_rejected'])} of the honest ones."
+        )
     if summary["collapsed_at"]:
         text += (
             f" Collapsed: since round {summary['collapsed_at']} the model gives every test input "

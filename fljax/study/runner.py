@@ -98,7 +98,7 @@ class _Run:
 
     def _result(self, status: str) -> Result:
         metrics, clients = metrics_table(self.history), clients_table(self.history)
-        summary = summarize(self.simulation, metrics, status)
+        summary = summarize(self.simulation, metrics, clients, status)
         path = self.folder.path if self.folder else None
         return Result(metrics, clients, summary, self.simulation, self.state, path)
 

@@ -1,0 +1,29 @@
+"""A peer's side of a benchmark: it reads one request a line, and answers each with a line."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def serve(tasks: Mapping[str, Callable[[Any, Any], Callable[[], Any]]]) -> None:
+    """A task takes the job's arrays and the request, and returns the work to time."""
+    for line in sys.stdin:
+        request = json.loads(line)
+        with np.load(request["job"]) as job:
+            work = tasks[request["task"]](job, request)
+        started = time.perf_counter()
+        check = work()
+        answer = {
+            "seconds": time.perf_counter() - started,
+            "check": check,
+            "version": torch.__version__,
+            "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        }
+        del work
+        print(json.dumps(answer), flush=True)

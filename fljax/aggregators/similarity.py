@@ -1,0 +1,136 @@
+"""Rules that judge an update by its angle to others."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from fljax.aggregators.base import Aggregator
+from fljax.aggregators.clipping import clipped_mean, with_noise
+from fljax.aggregators.updates import MAX_SQUARED_NORM, Aggregate, Updates
+from fljax.components import Setup
+from fljax.kernels import ranks
+from fljax.kernels.geometry import cosine_distances, gram, ratio
+from fljax.kernels.matrix import Matrix, matmul
+from fljax.kernels.rows import keep, put, take
+from fljax.values import NonNegative
+
+_PRIOR = 3.0  # AFA's α and β before a client's first visit.
+_ROUNDING = 1e-6  # Of a cosine.
+
+
+class FLTrust(Aggregator, name="fltrust"):
+    """Trusts an update as far as it agrees with the server's own (Cao et al., 2021)."""
+
+    needs_root = True
+
+    def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
+        assert updates.root is not None
+        root = jnp.where(jnp.square(updates.root).sum() <= MAX_SQUARED_NORM, updates.root, 0)
+        length = jnp.linalg.norm(root)
+        cosines = ratio(updates.rows.summed(matmul, root), updates.norms * length)
+        trust = updates.normalized(jnp.maximum(cosines, 0))
+        return updates.combine(trust * ratio(length, updates.norms)), state
+
+
+class FoolsGold(Aggregator, name="foolsgold"):
+    """Weights down the clients whose past updates point the same way (Fung et al., 2020)."""
+
+    tracks_clients = True
+
+    def init(self, setup: Setup) -> Any:
+        width = len(setup.last_layer) if setup.last_layer else setup.num_params
+        return {"history": jnp.zeros((setup.num_clients, width))}
+
+    def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
+        rows, layer = updates.rows.masked(updates.mask), updates.last_layer
+        if layer:
+            rows = Matrix.of(rows.columns(slice(layer.start, layer.stop)))
+            histories = rows.map(jnp.add, state["history"][updates.clients])
+        else:  # Whole rows, which are too large to gather.
+            histories = rows.map(lambda new, old: new + old[updates.clients], state["history"])
+        distances = cosine_distances(histories, updates.typical_row)
+
+        pairs = updates.mask[:, None] & updates.mask & ~jnp.eye(len(distances), dtype=bool)
+        cosines = jnp.where(pairs, 1 - distances, 0)
+        closest = cosines.max(axis=1)
+        pardoned = cosines * jnp.where(closest[:, None] < closest, closest[:, None] / closest, 1)
+        rates = keep(updates.mask, jnp.clip(1 - pardoned.max(axis=1), 0, 1))
+        stretched = jax.scipy.special.logit(jnp.clip(ratio(rates, rates.max()), 1e-6, 0.99)) + 0.5
+        rates = jnp.where(rates.max() < _ROUNDING, 0, jnp.clip(stretched, 0, 1))
+
+        history = state["history"].at[updates.clients].add(rows.dense())
+        return updates.combine(ratio(rates, updates.count)), {"history": history}
+
+
+class AFA(Aggregator, name="afa"):
+    """Drops unusual updates, and learns whom to trust or block (Muñoz-González et al., 2019)."""
+
+    xi: NonNegative = 2.0  # The first threshold, in standard deviations.
+    delta_xi: NonNegative = 0.5
+
+    tracks_clients = True
+
+    def init(self, setup: Setup) -> Any:
+        prior, nobody = jnp.full(setup.num_clients, _PRIOR), jnp.zeros(setup.num_clients, bool)
+        return {"alpha": prior, "beta": prior, "blocked": nobody}
+
+    def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
+        before = take(state, updates.clients)
+        weights = updates.weights * before["alpha"] / (before["alpha"] + before["beta"])
+        good = self._filter(updates, weights, updates.mask & ~before["blocked"])
+
+        judged = (updates.mask | updates.broken) & ~before["blocked"]
+        alpha, beta = before["alpha"] + good, before["beta"] + ~good
+        blocked = jax.scipy.special.betainc(alpha, beta, 0.5) > 0.95
+        places = jnp.where(judged, updates.clients, len(state["alpha"]))
+        after = {"alpha": alpha, "beta": beta, "blocked": blocked}
+        return updates.mean(keep(good, weights)), put(state, places, after)
+
+    def _filter(self, updates: Updates, weights: jax.Array, candidates: jax.Array) -> jax.Array:
+        products = gram(updates.rows)
+
+        def drop_outliers(carry: Any) -> Any:
+            good, threshold, _ = carry
+            shares = updates.normalized(keep(good, weights))
+            with_mean = matmul(products, shares)
+            length = jnp.sqrt(jnp.maximum(matmul(shares, with_mean), 0))
+            cosines = ratio(with_mean, jnp.sqrt(jnp.diagonal(products)) * length)
+            mean, median = cosines.mean(where=good), ranks.median(cosines, good)
+            variance = ratio(jnp.square(cosines - mean).sum(where=good), good.sum() - 1)
+            excess = jnp.where(mean < median, median - cosines, cosines - median)
+            outliers = good & (excess > threshold * jnp.sqrt(variance) + _ROUNDING)
+            return good & ~outliers, threshold + self.delta_xi, outliers.any()
+
+        start = (candidates, jnp.float32(self.xi), jnp.array(True))
+        return jax.lax.while_loop(lambda carry: carry[2], drop_outliers, start)[0]
+
+
+class FLAME(Aggregator, name="flame"):
+    """Admits the majority cluster, clips it and adds noise (Nguyen et al., 2022)."""
+
+    noise: NonNegative = 0.001  # Its deviation, as a share of the clipping bound.
+    cosine_on: Literal["models", "updates"] = "models"
+
+    def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
+        on_models = self.cosine_on == "models"
+        rows = updates.rows.map(jnp.add, updates.model) if on_models else updates.rows
+        admitted = _majority_cluster(cosine_distances(rows, updates.typical_row), updates.mask)
+        bound = ranks.median(updates.norms, updates.mask)
+        return with_noise(key, clipped_mean(updates, admitted, bound), self.noise * bound), state
+
+
+def _majority_cluster(distances: jax.Array, mask: jax.Array) -> jax.Array:
+    """The first group to hold more than half of the rows as ever farther ones are joined.
+
+    With FLAME's settings, HDBSCAN reduces to this.
+    """
+
+    def connect_through(row: jax.Array, reach: jax.Array) -> jax.Array:
+        return jnp.minimum(reach, jnp.maximum(reach[row][:, None], reach[row]))
+
+    direct = jnp.where(mask[:, None] & mask, distances, jnp.inf)
+    direct = jnp.fill_diagonal(direct, 0, inplace=False)
+    reach = jax.lax.fori_loop(0, len(mask), connect_through, direct)
+    needed = ranks.at_rank(reach, mask, mask.sum() // 2)
+    return mask & (needed == needed.min(where=mask, initial=jnp.inf))

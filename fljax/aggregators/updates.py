@@ -1,0 +1,103 @@
+"""What a rule is given, and what it returns."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from fljax.kernels import geometry
+from fljax.kernels.matrix import Matrix, matmul
+from fljax.kernels.rows import keep
+
+MAX_SQUARED_NORM = 1e30  # Keeps every later square finite in float32.
+
+
+class Aggregate(NamedTuple):
+    """A rule's result."""
+
+    params: jax.Array  # [d].
+    buffers: jax.Array  # [b].
+    accepted: jax.Array  # [n].
+    weight: jax.Array  # [n]; each row's coefficient, or NaN if that is not known.
+    f: Any = None  # The attackers assumed in this round, if the rule assumes any.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Updates:
+    """One round's uploads. A row is local model minus global model. Build it with `screen`."""
+
+    rows: Matrix  # [n, d]; `params` as a recipe, which spares a rule a copy of them.
+    buffers: jax.Array  # [n, b]; BatchNorm statistics, which count in no norm or distance.
+    mask: jax.Array  # [n]; a false row is zero, and must act as if it were deleted.
+    squared_norms: jax.Array  # [n]; as sent, so anything in a masked row.
+    weights: jax.Array  # [n]; ones, or sample counts.
+    clients: jax.Array  # [n]; ids, for a rule that keeps state by client.
+    broken: jax.Array  # [n]; the rows that were sent, and masked for not being finite.
+    model: jax.Array  # [d]; the global parameters.
+    root: jax.Array | None = None  # [d]; the server's own update, if the rule asks for it.
+    f: jax.Array | None = None  # Replaces the rule's own f, in a mock round or a chain.
+    last_layer: range | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @classmethod
+    def screen(cls, rows: Any, buffers: jax.Array, mask: jax.Array, **context: Any) -> Self:
+        """Masks the rows that hold NaN, infinity or values too large to square."""
+        squared_norms = Matrix.of(rows).squared_norms()
+        valid = mask & (squared_norms <= MAX_SQUARED_NORM) & jnp.isfinite(buffers).all(axis=1)
+        masked = (Matrix.of(rows).masked(valid), keep(valid, buffers))
+        return cls(*masked, valid, squared_norms, broken=mask & ~valid, **context)
+
+    @property
+    def context(self) -> dict[str, Any]:
+        """The fields that no client's training produced."""
+        names = ("weights", "clients", "model", "root", "last_layer")
+        return {name: getattr(self, name) for name in names}
+
+    def _replace(self, **changes: Any) -> Self:
+        """A copy with other fields, which may include `params`."""
+        if "params" in changes:
+            rows = Matrix.of(changes.pop("params"))
+            changes = {"rows": rows, "squared_norms": rows.squared_norms(), **changes}
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def params(self) -> jax.Array:
+        """`[n, d]`."""
+        return self.rows.dense()
+
+    @property
+    def count(self) -> jax.Array:
+        """The number of valid rows."""
+        return self.mask.sum()
+
+    @property
+    def norms(self) -> jax.Array:
+        """`[n]`, with 0 for a masked row."""
+        return jnp.sqrt(keep(self.mask, self.squared_norms))
+
+    @property
+    def typical_row(self) -> jax.Array:
+        return geometry.typical_row(self.squared_norms, self.mask)
+
+    def squared_distances(self) -> jax.Array:
+        """Between all rows, `[n, n]`."""
+        return geometry.squared_distances(self.rows, self.typical_row)
+
+    def normalized(self, weights: jax.Array) -> jax.Array:
+        """Makes `[n]` weights sum to 1 over the valid rows; all are 0 if that is impossible."""
+        weights = keep(self.mask, weights.astype(jnp.float32))
+        return geometry.ratio(weights, weights.sum())
+
+    def combine(self, coefficients: jax.Array) -> Aggregate:
+        """The linear combination of the rows with these coefficients, `[n]`."""
+        params, buffers = self.rows.combine(coefficients), matmul(coefficients, self.buffers)
+        return Aggregate(params, buffers, coefficients != 0, coefficients)
+
+    def mean(self, weights: jax.Array | None = None) -> Aggregate:
+        """The mean of the valid rows, or zero if there are none.
+
+        Args:
+            weights: Replace the sample weights. A mask gives the plain mean of its rows.
+        """
+        return self.combine(self.normalized(self.weights if weights is None else weights))

@@ -1,0 +1,160 @@
+"""Order statistics of every column of a matrix, by Batcher's odd-even merge sort.
+
+Values are sorted as integer keys, whose minimum is one instruction; a float's must handle NaN.
+"""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fljax.kernels.layout import unfused
+from fljax.kernels.matrix import Matrix, matmul
+
+# Up to this many rows, XLA fuses a whole network into one pass. Beyond, it stops vectorising
+# (jax 0.10) or exceeds its 128 operands of a fusion (0.12), and then compiles for a minute.
+_LARGEST_FUSED = 104 if jax.__version_info__ < (0, 11) else 64
+_LOOP_CELLS = 2**16
+_SIGN, _LAST = np.uint32(2**31), np.uint32(2**32 - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """The ranks from `low` up to, but without, `high` among the valid rows of each column."""
+
+    mask: jax.Array
+    low: Any
+    high: Any
+    near_median: bool = False  # Ranks by distance from the median, the lower side first.
+
+    @classmethod
+    def trimmed(cls, mask: jax.Array, count: Any) -> Self:
+        """All but `count` values at each end, and never less than the median."""
+        low = jnp.maximum(jnp.minimum(count, (mask.sum() - 1) // 2), 0)
+        return cls(mask, low, mask.sum() - low)
+
+    @classmethod
+    def median(cls, mask: jax.Array) -> Self:
+        return cls.trimmed(mask, len(mask))
+
+    @classmethod
+    def nearest(cls, mask: jax.Array, count: Any) -> Self:
+        """The `count` values that are closest to the median."""
+        return cls(mask, 0, count, near_median=True)
+
+    def mean(self, rows: jax.Array) -> jax.Array:
+        """`[n, d]` to `[d]`; zero if the window is empty. Masked rows may hold anything."""
+        if not rows.size:
+            return jnp.zeros(rows.shape[1:], rows.dtype)
+        if len(rows) <= _LARGEST_FUSED:
+            return self._mean_in_one_pass(rows)[0]
+        return Matrix.of(rows).per_column(self._mean_by_stages, cells=_LOOP_CELLS)
+
+    def shares(self, rows: jax.Array) -> jax.Array:
+        """Each value's coefficient in its column's mean, `[n, d]`. Equal values share alike."""
+        keys = self._keys(rows, self.mask[:, None], self._centre_by_stages(rows))
+        rising = _sort(keys)
+        first, last = rising[self.low], rising[jnp.maximum(self.high - 1, 0)]
+
+        def share_at(edge: jax.Array) -> jax.Array:
+            start, end = (keys < edge).sum(axis=0), (keys <= edge).sum(axis=0)
+            return (jnp.minimum(end, self.high) - jnp.maximum(start, self.low)) / (end - start)
+
+        inside = (keys > first) & (keys < last)
+        shares = jnp.select(
+            [keys == first, keys == last], [share_at(first), share_at(last)], inside
+        )
+        return shares / self._size
+
+    @property
+    def _inside(self) -> jax.Array:
+        rank = jnp.arange(len(self.mask))
+        return (rank >= self.low) & (rank < self.high)
+
+    @property
+    def _size(self) -> jax.Array:
+        return jnp.maximum(self.high - self.low, 1)
+
+    def _mean_in_one_pass(self, rows: jax.Array) -> jax.Array:
+        """Gives `[1, d]`: XLA would move a reshape into the network, and then not fuse it."""
+        median = Window.median(self.mask)._mean_in_one_pass
+        centre = unfused(median, rows) if self.near_median else None
+        keys = [self._keys(rows[i : i + 1], self.mask[i], centre) for i in range(len(rows))]
+        for partners in _stages(len(rows)):
+            for i, j in enumerate(partners):
+                if i < j:
+                    keys[i], keys[j] = jax.lax.min(keys[i], keys[j]), jax.lax.max(keys[i], keys[j])
+        inside = self._inside
+        total = sum(jnp.where(inside[i], self._values(key), 0) for i, key in enumerate(keys))
+        return total / self._size + (0 if centre is None else centre)
+
+    def _mean_by_stages(self, rows: jax.Array) -> jax.Array:
+        centre = self._centre_by_stages(rows)
+        rising = self._values(_sort(self._keys(rows, self.mask[:, None], centre)))
+        total = matmul(jnp.ones(len(rows)), jnp.where(self._inside[:, None], rising, 0))
+        return total / self._size + (0 if centre is None else centre)
+
+    def _centre_by_stages(self, rows: jax.Array) -> jax.Array | None:
+        return Window.median(self.mask)._mean_by_stages(rows) if self.near_median else None
+
+    def _keys(self, values: jax.Array, valid: jax.Array, centre: jax.Array | None) -> jax.Array:
+        if centre is None:
+            return jnp.where(valid, _rising_keys(values), _LAST)
+        bits = (values - centre).view(jnp.uint32)
+        return jnp.where(valid, (bits << 1) | (~bits >> 31), _LAST)  # The size, then the sign.
+
+    def _values(self, keys: jax.Array) -> jax.Array:
+        if self.near_median:
+            return ((keys >> 1) | (~keys << 31)).view(jnp.float32)
+        return (keys ^ _flips(~keys)).view(jnp.float32)
+
+
+def above_rank(values: jax.Array, count: Any) -> jax.Array:
+    """Marks what exceeds the `count`-th smallest of `[d]`; everything, if `count` is 0.
+
+    It finds that value bit by bit, which is many times faster than a sort.
+    """
+    keys = Matrix.of(_rising_keys(jnp.where(values == 0, 0, values))[None])  # −0 is 0.
+
+    def try_bit(index: jax.Array, found: jax.Array) -> jax.Array:
+        trial = found | (_SIGN >> index.astype(jnp.uint32))
+        at_least = keys.summed(lambda block: (block >= trial).sum())
+        return jnp.where(len(values) - at_least < count, trial, found)
+
+    return keys.dense()[0] > jax.lax.fori_loop(0, 32, try_bit, np.uint32(0))
+
+
+def _rising_keys(values: jax.Array) -> jax.Array:
+    bits = values.view(jnp.uint32)
+    return bits ^ _flips(bits)
+
+
+def _flips(bits: jax.Array) -> jax.Array:
+    """The sign bit, and all others too if that is set."""
+    return jax.lax.shift_right_arithmetic(bits, np.uint32(31)) | _SIGN
+
+
+@functools.cache
+def _stages(count: int) -> np.ndarray:
+    """`[stages, count]`: the row with which each row is compared, or itself."""
+    rows, stages = np.arange(count), []
+    for merged in (1 << power for power in range((count - 1).bit_length())):
+        for gap in (merged >> power for power in range(merged.bit_length())):
+            in_turn = (rows - gap % merged) % (2 * gap) < gap
+            same_run = rows // (2 * merged) == (rows + gap) // (2 * merged)
+            lower, partners = rows[in_turn & same_run & (rows + gap < count)], rows.copy()
+            partners[lower], partners[lower + gap] = lower + gap, lower
+            stages.append(partners)
+    return np.array(stages, np.int32).reshape(-1, count)
+
+
+def _sort(keys: jax.Array) -> jax.Array:
+    def exchange(keys: jax.Array, partners: Any) -> tuple[jax.Array, None]:
+        other = keys.at[partners].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        is_lower = (partners > jnp.arange(len(keys)))[:, None]
+        return jnp.where(is_lower, jnp.minimum(keys, other), jnp.maximum(keys, other)), None
+
+    return jax.lax.scan(exchange, keys, _stages(len(keys)))[0]

@@ -1,0 +1,132 @@
+"""Every rule and untargeted attack inside the compiled round, and what a run records of them."""
+
+import json
+import sys
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_close, first_round, flat, run
+from own_rule import DropContrary
+from test_protocols import InformedSpy
+
+import fljax
+from fljax import aggregators, attacks
+from fljax.engine.round import run_round
+
+ARGUMENTS = {"robust_lr": "(theta=2)", "chain": "(arc, nnm, bucketing, median)"}
+RULES = [name + ARGUMENTS.get(name, "") for name in aggregators.Aggregator.named]
+ATTACKS = [
+    name
+    for name, cls in attacks.Attack.named.items()
+    if cls.__module__ != "fljax.attacks.backdoors"
+]
+ATTACKS += ["oblivion(importance=fisher)", "oblivion(lie, importance=weight_gradient)"]
+ATTACKS += ["adaptive(knowledge=honest)", "fang_trim(knowledge=honest)"]
+BEST_FIXED = {}
+QUICK = ("bulyan", "afa", "adaptive", "oblivion(importance=fisher)")
+
+
+def mostly_slow(names):
+    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
+
+
+class WithStatistics(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(9)(x[:, ::4, ::4].reshape(len(x), -1))
+        return nn.Dense(10)(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
+
+
+def assert_no_callback(simulation, state):
+    program = run_round.lower(simulation.plan, simulation.federation, state).as_text()
+    assert "callback" not in program and "stablehlo.while" in program
+
+
+class Recorder(InformedSpy):
+    """Sends the honest updates unchanged, and keeps all of them."""
+
+    def craft(self, key, state, view):
+        return view.updates, state | {"seen": view.updates}
+
+
+@pytest.mark.parametrize("rule", mostly_slow([*RULES, "bulyan(base=trimmed_mean)"]))
+def test_a_rule_does_in_the_sharded_round_what_it_does_alone(tiny, rule):
+    experiment = tiny(
+        aggregator=rule, attack=Recorder(), model=WithStatistics(), weighting="samples"
+    )
+    simulation, before, after, metrics = first_round(experiment, devices=3)
+    assert_no_callback(simulation, before)
+    roster, step = metrics["clients"], flat(after.params) - flat(before.params)
+    assert roster["accepted"].any() and step.any() and np.isfinite(metrics["loss"])
+    if rule.startswith(("fltrust", "foolsgold", "bucketing", "nnm", "arc")):
+        # Alone, these would lack the root update, the last layer or the rule that follows.
+        expected = roster["weight"] @ after.attack["seen"]
+    else:
+        expected = aggregators.get(rule)(
+            jax.device_get(after.attack["seen"]),
+            weights=simulation.client_sizes[roster["client"]],
+            global_model=flat(before.params),
+            key=jax.device_put(
+                before.key_for(fljax.engine.randomness.Purpose.AGGREGATOR), jax.devices()[0]
+            ),
+        )
+    assert_close(step, expected)
+
+
+@pytest.mark.parametrize("attack", mostly_slow(ATTACKS))
+def test_an_attack_runs_in_the_round_with_any_number_of_attackers(tiny, attack):
+    settings = {"aggregator": DropContrary(), "model": WithStatistics(), "attackers": 0.25}
+    simulation = fljax.Simulation(tiny(attack=attack, **settings), devices=3)
+    state, counts = simulation.init(), set()
+    assert_no_callback(simulation, state)
+    for _ in range(16):
+        before, (state, metrics) = state, simulation.step(state)
+        counts.add(metrics["attackers"])
+        assert np.isfinite(metrics["clients"]["norm"]).all() and not metrics["diverged"]
+        if not metrics["attackers"]:
+            jax.tree.map(np.testing.assert_array_equal, state.attack, before.attack)
+    assert counts == ({0} if attack == "none" else {0, 1, 2})
+
+
+def test_attackers_keep_their_honest_statistics(tiny):
+    clean, attacked = (
+        first_round(tiny(attack=attack, model=WithStatistics()))[2].weights
+        for attack in ("none", "gaussian")
+    )
+    assert_close(flat(attacked.buffers), flat(clean.buffers))
+    assert np.abs(flat(attacked.params) - flat(clean.params)).max() > 0.1
+
+
+def test_a_run_records_who_was_accepted(tiny, tmp_path):
+    run(tiny(attack="gaussian", aggregator="multi_krum(f=2, m=2)"), out=tmp_path)
+    clients, summary = (
+        pd.read_csv(tmp_path / "clients.csv"),
+        (tmp_path / "summary.json").read_text(),
+    )
+    assert_close(clients["weight"], clients["accepted"] / 2)
+    rates = [json.loads(summary)[name] for name in ("attackers_rejected", "honest_rejected")]
+    assert rates == [1, pytest.approx(1 / 3)] and json.loads(summary)["attacker_weight"] == 0
+    assert (pd.read_csv(tmp_path / "metrics.csv")["f"] == 2).all()
+    report = (tmp_path / "report.html").read_text()
+    assert "33.33 %" in report and "The weight of each update" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["median", "trimmed_mean", "multi_krum", "own_rule.DropContrary"])
+def test_the_adaptive_attack_is_at_least_as_strong_as_the_best_fixed_ones(rule, monkeypatch):
+    """One seed and the winners of docs/results.md; `experiments/adaptive.py` runs them all."""
+    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).parents[1])])
+    from experiments import adaptive
+
+    for knowledge in ("own", "honest"):
+        accuracy = [
+            adaptive.accuracy(
+                aggregator=rule, attackers=2, attack=adaptive.knowing(knowledge, name)
+            )
+            for name in ("adaptive", BEST_FIXED[rule][knowledge])
+        ]
+        assert accuracy[0] <= accuracy[1]
