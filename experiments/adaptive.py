@@ -16,9 +16,10 @@ from fljax.attacks import Attack, View
 from fljax.attacks.base import as_function
 from fljax.components import Setup
 
+_OWN_RULES = ("DropContrary", "Reputation")
 RULES = flags.DEFINE_multi_string(
     "aggregator",
-    ["median", "trimmed_mean", "multi_krum", "tests.own_rule.DropContrary"],
+    ["median", "trimmed_mean", "multi_krum", *(f"tests.own_rule.{name}" for name in _OWN_RULES)],
     "The rules. Built-in ones assume a fifth of the clients to attack, unless given f.",
 )
 ATTACKERS = flags.DEFINE_integer("attackers", 2, "Of each round's 10 clients.")

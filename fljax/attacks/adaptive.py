@@ -20,7 +20,7 @@ from fljax.values import Share, require
 # Strengths are multiples of the benign spread: a grid, and then steps up from the best so far.
 _GRID = 2 ** np.array([-2.5, -1, 0.5, 2, 5], np.float32)
 _STEPS = 2 ** np.array([3 / 4, 3 / 8, 3 / 16], np.float32)
-_DIRECTIONS = 3
+_DIRECTIONS = 4
 
 
 class Adaptive(PoolAttack, name="adaptive"):
@@ -49,11 +49,10 @@ class Adaptive(PoolAttack, name="adaptive"):
             mean, std, aggregate = stand_ins.mean, stand_ins.std, stand_ins.aggregate
 
         def candidate(direction: jax.Array, strength: jax.Array) -> jax.Array:
-            # Distance rules fall to the first, and coordinate-wise ones to the other two.
-            back = -jax.lax.select_n(
-                direction, progress, *(jnp.sign(progress) * s for s in (1, std))
-            )
-            return (direction != 1) * mean + strength * jnp.linalg.norm(std) * unit(back)
+            signs = jnp.sign(progress)
+            ahead = jax.lax.select_n(direction, progress, signs, signs * std, mock.pool.mean)
+            origin = jnp.where(direction % 2, 0, mean)
+            return origin - strength * jnp.linalg.norm(std) * unit(ahead)
 
         direction, strength = _search(lambda *choice: aggregate(candidate(*choice)), progress)
         strength *= self.caution if self.knowledge == "own" else 1

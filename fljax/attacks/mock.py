@@ -14,6 +14,7 @@ from fljax.kernels.geometry import ratio
 from fljax.kernels.matrix import Matrix
 
 _LONE_SPREAD = 0.8  # One update shows no spread, so this share of it is taken as one.
+_SIZE_SPREAD = 0.3  # The deviation of the logarithm of honest updates' norms.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,16 +87,25 @@ class StandIns:
         # The mean of a few rows is partly their noise, and that part is not common (James–Stein).
         noise_share = ratio(jnp.square(std).sum() / pool.count, jnp.square(pool.mean).sum())
         trust = jnp.maximum(1 - noise_share, 0)
-        column_key, row_key = jax.random.split(key)
-        factors = jax.random.bits(row_key, (1 + len(view.seats), 1)) | 1
+        mean, seats = trust * pool.mean, len(view.seats)
+        column_key, row_key, mixing_key = jax.random.split(key, 3)
+        factors = jax.random.bits(row_key, (1 + seats, 1)) | 1
+        kin = jnp.argsort(~pool.mask, stable=True)[jnp.arange(seats) % pool.count]
+        kinship = jax.random.normal(mixing_key, (seats, 1))
+        quantiles = (jnp.maximum((~view.seats).cumsum(), 1) - 0.5) / jnp.maximum(
+            (~view.seats).sum(), 1
+        )
+        sizes = jnp.exp(_SIZE_SPREAD * (jax.scipy.special.ndtri(quantiles) - _SIZE_SPREAD))
 
-        def draw(bits: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
+        def draw(own: jax.Array, bits: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
             # Multiply-shift hashing: uniform noise of variance 1, from one random number a column.
             noise = (bits * factors).view(jnp.int32) * (3**0.5 / 2**31)
-            return mean + std * (noise[1:] + noise[0] * jnp.sqrt(trust / pool.count))
+            noise = std * (noise[1:] + noise[0] * jnp.sqrt(trust / pool.count))
+            # Noise alone is orthogonal to everything, so half the variance is that of real updates.
+            return sizes[:, None] * (mean + (noise + kinship * (own[kin] - mean)) / 2**0.5)
 
-        bits = Matrix.of(jax.random.bits(column_key, std.shape))
-        return cls(view, trust * pool.mean, std, bits.map(draw, trust * pool.mean, std))
+        bits = jax.random.bits(column_key, std.shape)
+        return cls(view, mean, std, pool.rows.map(draw, bits, mean, std))
 
     def aggregate(self, candidate: jax.Array) -> Aggregate:
         """Runs the server's rule with every attacker sending the candidate."""
