@@ -58,6 +58,9 @@ FORMULAS = {
     "chain(arc(f=3), fedavg)": lambda x: weighted(plain.arc(x, 3)),
     "chain(arc, nnm(f=3), fedavg)": lambda x: plain.nnm(plain.arc(x, 3), 3).mean(0),
     "chain(nnm(f=3), trimmed_mean)": lambda x: plain.trimmed_mean(plain.nnm(x, 3), 3),
+    "chain(nnm, crfl(rho=inf, base=trimmed_mean(f=4)))": lambda x: plain.trimmed_mean(
+        plain.nnm(x, 4), 4
+    ),
 }
 
 
@@ -210,6 +213,7 @@ def test_crfl_clips_before_evaluation_and_perturbs_after_it(tiny):
     [
         ("chain(bucketing(s=2), bulyan(f=6))", "with 15 updates.* largest legal f is 3"),
         ("chain(nnm(f=15), trimmed_mean)", "largest legal f is 14"),
+        ("chain(nnm(f=15), crfl(base=trimmed_mean))", "largest legal f is 14"),
         ("chain(nnm, arc, median)", "arc goes first"),
         ("chain(nnm, foolsgold)", "cannot precede"),
         ("chain(bucketing, crfl(base=afa))", "cannot precede"),

@@ -1,8 +1,6 @@
 """Every rule and untargeted attack inside the compiled round, and what a run records of them."""
 
 import json
-import sys
-from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -15,6 +13,7 @@ from test_protocols import InformedSpy
 
 import fljax
 from fljax import aggregators, attacks
+from fljax.engine.randomness import Purpose
 from fljax.engine.round import run_round
 
 ARGUMENTS = {"robust_lr": "(theta=2)", "chain": "(arc, nnm, bucketing, median)"}
@@ -26,7 +25,6 @@ ATTACKS = [
 ]
 ATTACKS += ["oblivion(importance=fisher)", "oblivion(lie, importance=weight_gradient)"]
 ATTACKS += ["adaptive(knowledge=honest)", "fang_trim(knowledge=honest)"]
-BEST_FIXED = {}
 QUICK = ("bulyan", "afa", "adaptive", "oblivion(importance=fisher)")
 
 
@@ -70,9 +68,7 @@ def test_a_rule_does_in_the_sharded_round_what_it_does_alone(tiny, rule):
             jax.device_get(after.attack["seen"]),
             weights=simulation.client_sizes[roster["client"]],
             global_model=flat(before.params),
-            key=jax.device_put(
-                before.key_for(fljax.engine.randomness.Purpose.AGGREGATOR), jax.devices()[0]
-            ),
+            key=jax.device_put(before.key_for(Purpose.AGGREGATOR), jax.devices()[0]),
         )
     assert_close(step, expected)
 
@@ -116,17 +112,20 @@ def test_a_run_records_who_was_accepted(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", ["median", "trimmed_mean", "multi_krum", "own_rule.DropContrary"])
-def test_the_adaptive_attack_is_at_least_as_strong_as_the_best_fixed_ones(rule, monkeypatch):
-    """One seed and the winners of docs/results.md; `experiments/adaptive.py` runs them all."""
-    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).parents[1])])
-    from experiments import adaptive
-
-    for knowledge in ("own", "honest"):
-        accuracy = [
-            adaptive.accuracy(
-                aggregator=rule, attackers=2, attack=adaptive.knowing(knowledge, name)
-            )
-            for name in ("adaptive", BEST_FIXED[rule][knowledge])
-        ]
-        assert accuracy[0] <= accuracy[1]
+@pytest.mark.parametrize(
+    ("rule", "adaptive", "best_fixed"),
+    [
+        ("median", "adaptive", "ipm(epsilon=2)"),
+        ("median", "adaptive(knowledge=honest)", "oblivion(min_max(knowledge=honest))"),
+        ("trimmed_mean", "adaptive", "ipm(epsilon=2)"),
+        ("multi_krum", "adaptive", "fang_krum"),
+        ("own_rule.DropContrary", "adaptive", "agr_tailored(sign)"),
+    ],
+)
+def test_the_adaptive_attack_beats_the_best_fixed_one(rule, adaptive, best_fixed):
+    """One seed, for rows of docs/results.md in which accuracy does not end at chance anyway."""
+    ours, theirs = (
+        run(fljax.Experiment(aggregator=rule, attackers=2, attack=attack)).summary["accuracy"]
+        for attack in (adaptive, best_fixed)
+    )
+    assert ours <= theirs

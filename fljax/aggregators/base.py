@@ -1,8 +1,9 @@
 """The protocol of an aggregation rule."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,9 +32,18 @@ class Aggregator(Component, abc.ABC, kind="aggregator"):
         """Whether `after_step` is overridden."""
         return type(self).after_step is not Aggregator.after_step
 
+    @property
+    def given_f(self) -> int | None:
+        """The f that it was told, if any."""
+        return None
+
     def wanted(self, count: Any) -> Any:
         """The attackers that it assumes among `count` rows, or None if it assumes nothing."""
         return None
+
+    def assuming(self, f: int) -> Self:
+        """The rule with this f wherever it takes one and was told none."""
+        return self
 
     def init(self, setup: Setup) -> Any:
         """The state before the first round."""
@@ -80,8 +90,15 @@ class Tolerant(Aggregator):
         wanted = self.wanted(count) if instead is None else instead
         return jnp.maximum(jnp.minimum(wanted, self.largest_f(count)), 0).astype(jnp.int32)
 
+    @property
+    def given_f(self) -> int | None:
+        return self.f
+
     def wanted(self, count: Any) -> Any:
         return default_f(count) if self.f is None else self.f
+
+    def assuming(self, f: int) -> Self:
+        return dataclasses.replace(self, f=f) if self.f is None else self
 
     def check(self, setup: Setup) -> None:
         count = setup.clients_per_round
@@ -116,6 +133,10 @@ class Wrapper(Aggregator):
     @property
     def changes_model(self) -> bool:
         return type(self).after_step is not Wrapper.after_step or self.inner.changes_model
+
+    @property
+    def given_f(self) -> int | None:
+        return self.inner.given_f
 
     def wanted(self, count: Any) -> Any:
         return self.inner.wanted(count)

@@ -1,12 +1,12 @@
 """Pre-aggregators in front of a rule."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 
 from fljax import spelling
-from fljax.aggregators.base import Aggregator, Tolerant, Wrapper, default_f
+from fljax.aggregators.base import Aggregator, Wrapper, default_f
 from fljax.aggregators.mixing import ARC, PreAggregator
 from fljax.aggregators.updates import Aggregate, Updates
 from fljax.components import Setup
@@ -33,8 +33,16 @@ class Chain(Wrapper, name="chain"):
     def inner(self) -> Aggregator:
         return self.stages[-1]
 
+    @property
+    def given_f(self) -> int | None:
+        return next((stage.given_f for stage in self.stages if stage.given_f is not None), None)
+
+    def assuming(self, f: int) -> Self:
+        f = f if self.given_f is None else self.given_f
+        return dataclasses.replace(self, stages=tuple(stage.assuming(f) for stage in self.stages))
+
     def wanted(self, count: Any) -> Any:
-        return default_f(count) if self._given_f is None else self._given_f
+        return default_f(count) if self.given_f is None else self.given_f
 
     def check(self, setup: Setup) -> None:
         before = [stage for stage in self.stages[:-1] if isinstance(stage, PreAggregator)]
@@ -51,7 +59,7 @@ class Chain(Wrapper, name="chain"):
             f"{self.inner.spell()} keeps a record of each client, so nnm and bucketing, which mix "
             "clients, cannot precede it.",
         )
-        for stage in self._with_f(setup.clients_per_round):
+        for stage in self.assuming(default_f(setup.clients_per_round)).stages:
             stage.check(setup)
             if isinstance(stage, PreAggregator):
                 rows = stage.rows_after(setup.clients_per_round)
@@ -64,8 +72,8 @@ class Chain(Wrapper, name="chain"):
         return self.inner.init(dataclasses.replace(setup, clients_per_round=rows))
 
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
-        *before, rule = self._with_f(len(updates.mask))
-        if self._given_f is None and updates.f is None:
+        *before, rule = self.assuming(default_f(len(updates.mask))).stages
+        if self.given_f is None and updates.f is None:
             updates = updates._replace(f=default_f(updates.count))
         steps = []
         for number, stage in enumerate(before):
@@ -76,19 +84,6 @@ class Chain(Wrapper, name="chain"):
         for mixed in reversed(steps):
             aggregate = mixed.credit(aggregate)
         return aggregate, state
-
-    @property
-    def _given_f(self) -> int | None:
-        given = (stage.f for stage in self.stages if isinstance(stage, Tolerant))
-        return next((f for f in given if f is not None), None)
-
-    def _with_f(self, count: int) -> list[Aggregator]:
-        return [
-            dataclasses.replace(stage, f=self.wanted(count))
-            if isinstance(stage, Tolerant) and stage.f is None
-            else stage
-            for stage in self.stages
-        ]
 
 
 def chain(*stages: Any) -> Chain:

@@ -1,6 +1,7 @@
 """Rules that bound an update's length, and may add noise."""
 
-from typing import Any
+import dataclasses
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +82,9 @@ class CRFL(Wrapper, name="crfl"):
     @property
     def inner(self) -> Aggregator:
         return self.base
+
+    def assuming(self, f: int) -> Self:
+        return dataclasses.replace(self, base=self.base.assuming(f))
 
     def init(self, setup: Setup) -> Any:
         return {"base": self.base.init(setup), "rounds": 0, "first_norm": 0.0}

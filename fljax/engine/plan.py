@@ -19,7 +19,7 @@ from fljax.models import Model
 from fljax.training import Optimizer, Recipe
 from fljax.values import SettingError, require
 
-_COPIES_OF_UPDATES = 4  # As trained, by columns, in sampled order, and screened.
+_COPIES_OF_UPDATES = 3  # As trained, by columns, and in sampled order.
 
 
 def _static() -> Any:

@@ -45,7 +45,7 @@ def curves(metrics: pd.DataFrame) -> Figure:
 
 def weights(clients: pd.DataFrame) -> Figure:
     """A column for each round and a cell for each update: its weight, or that it was rejected."""
-    figure, (axes,) = _figure("A round's updates, attackers lowest")
+    figure, (axes,) = _figure("Update (attackers lowest)")
     ordered = clients.sort_values(["round", "attacker", "client"], ascending=[True, False, True])
     rounds = clients["round"].nunique()
     attacker, accepted, weight = (
