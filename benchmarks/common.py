@@ -15,6 +15,8 @@ import jax
 import numpy as np
 from absl import flags
 
+from fljax.models import Model
+
 PEER = flags.DEFINE_string("peer", None, "A Python that has PyTorch and NumPy.", required=True)
 REPEATS = flags.DEFINE_integer("repeats", 3, "Times that the two sides alternate.", lower_bound=1)
 LAYOUTS = ("contiguous", "channels_last")
@@ -27,14 +29,17 @@ class Peer:
         self._process, self.folder = process, folder
         self.last: dict[str, Any] = {}
 
-    def load(self, params: Any, **arrays: Any) -> None:
-        """Hands over the `cnn`'s parameters, and the arrays of the next requests."""
-        for index, name in ((0, "ConvPool_0"), (3, "ConvPool_1"), (7, "Dense_0"), (9, "Dense_1")):
-            kernel = np.asarray(params[name]["kernel"])
-            arrays[f"{index}.weight"] = (
-                kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T
-            )
-            arrays[f"{index}.bias"] = params[name]["bias"]
+    def load(self, model: Model, params: Any, **arrays: Any) -> None:
+        """Hands over the model, with these parameters, and the arrays of the next requests."""
+        leaves = [
+            np.asarray(params[layer][name])
+            for layer in _layers_in_order(model)
+            for name in ("kernel", "scale", "bias")
+            if name in params[layer]
+        ]
+        for number, leaf in enumerate(leaves):
+            arrays[f"parameter {number}"] = leaf.transpose(3, 2, 0, 1) if leaf.ndim == 4 else leaf.T
+        arrays |= {"model": model.spell().partition("(")[0], "classes": model.num_classes}
         self.hand_over(**arrays)
 
     def hand_over(self, **arrays: Any) -> None:
@@ -46,6 +51,12 @@ class Peer:
         print(json.dumps(request), file=self._process.stdin, flush=True)
         self.last = json.loads(self._process.stdout.readline())
         return self.last
+
+
+def _layers_in_order(model: Model) -> list[str]:
+    names: list[str] = []  # JAX sorts a dict that it returns.
+    jax.eval_shape(lambda: names.extend(model.init(jax.random.key(0)).params))
+    return names
 
 
 @contextlib.contextmanager

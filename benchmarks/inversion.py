@@ -45,7 +45,11 @@ def compare(peer: common.Peer, trained: fljax.Result, triggers: int, count: int)
 
     # PyTorch gets its best of both layouts, with the triggers one by one or in one batch.
     peer.load(
-        weights.params, images=images, masks=start.trigger.mask, patterns=start.trigger.pattern
+        plan.model,
+        weights.params,
+        images=images,
+        masks=start.trigger.mask,
+        patterns=start.trigger.pattern,
     )
     ways = list(itertools.product(common.LAYOUTS, {1, triggers}))
     for layout, together in ways:

@@ -1,4 +1,4 @@
-"""A `cnn` round through `fljax run` and `fljax.run`, beside PyTorch on the same clients."""
+"""A round through `fljax run` and `fljax.run`, beside PyTorch on the same clients."""
 
 import dataclasses
 import resource
@@ -19,6 +19,10 @@ import fljax
 from benchmarks import common
 
 DATA = flags.DEFINE_string("data", "mnist_5k", "As in fljax run.")
+MODEL = flags.DEFINE_string("model", "cnn", "A built-in one, or benchmarks.own_model.Net.")
+PARTITION = flags.DEFINE_string("partition", fljax.Experiment.partition, "As in fljax run.")
+PER_ROUND = flags.DEFINE_integer("clients_per_round", 10, "As in fljax run.")
+EVAL_EVERY = flags.DEFINE_integer("eval_every", 1, "As in fljax run.")
 CLIENTS = flags.DEFINE_integer("clients", fljax.Experiment.clients, "As in fljax run.")
 BATCH_SIZE = flags.DEFINE_integer("batch_size", fljax.Experiment.batch_size, "As in fljax run.")
 ROUNDS = flags.DEFINE_integer(
@@ -29,12 +33,19 @@ ROUNDS = flags.DEFINE_integer(
 def check_same_work(peer: common.Peer, experiment: fljax.Experiment) -> None:
     """With one batch a client, shuffling is moot and both sides must take the same step."""
     size = int(fljax.Simulation(experiment).client_sizes.max())
-    simulation = fljax.Simulation(dataclasses.replace(experiment, batch_size=size))
+    simulation = fljax.Simulation(dataclasses.replace(experiment, batch_size=size, eval_every=2))
     before, table = simulation.init(), simulation.federation
     after, metrics = simulation.step(before)
     step = optax.tree.norm(optax.tree.sub(after.params, before.params))
     images, labels = table.store
-    peer.load(before.params, images=images, labels=labels, rows=table.rows, sizes=table.sizes)
+    peer.load(
+        simulation.plan.model,
+        before.params,
+        images=images,
+        labels=labels,
+        rows=table.rows,
+        sizes=table.sizes,
+    )
     rounds = [metrics["clients"]["client"].tolist()]
     for layout in common.LAYOUTS:
         answer = peer.ask("train", layout=layout, rounds=rounds, batch_size=size)
@@ -42,7 +53,8 @@ def check_same_work(peer: common.Peer, experiment: fljax.Experiment) -> None:
 
 
 def main(_: Sequence[str]) -> None:
-    settings: dict[str, Any] = {f.name: f.value for f in (DATA, CLIENTS, BATCH_SIZE, ROUNDS)}
+    given = (DATA, MODEL, PARTITION, CLIENTS, PER_ROUND, BATCH_SIZE, ROUNDS, EVAL_EVERY)
+    settings: dict[str, Any] = {flag.name: flag.value for flag in given}
     experiment = fljax.Experiment(**settings)
     command = [sys.executable, "-m", "fljax", "run", *(f"--{k}={v}" for k, v in settings.items())]
     seconds, overheads = defaultdict(list), []

@@ -4,22 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional
 
-from benchmarks import serving
+from benchmarks import serving, torch_models
 
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channels_last}
 KAPPA = 2 - 1e-7
 
 
 def network(job: Any, layout: Any) -> Any:
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 20, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Conv2d(20, 50, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(800, 500), nn.ReLU(inplace=True), nn.Linear(500, 10)),
-    )
-    model.load_state_dict({name: torch.from_numpy(job[name]) for name in model.state_dict()})
+    model = torch_models.build(str(job["model"]), int(job["classes"]), job["images"].shape[-1])
+    for number, parameter in enumerate(model.parameters()):
+        parameter.data.copy_(torch.from_numpy(job[f"parameter {number}"]))
     return model.to(memory_format=layout)
 
 
@@ -27,7 +23,11 @@ def train(job: Any, request: Any) -> Callable[[], float]:
     """FedAvg rounds over the given clients. The work returns the last update's norm."""
     layout = LAYOUTS[request["layout"]]
     model, size = network(job, layout), request["batch_size"]
-    images = (torch.from_numpy(job["images"]) / 255).permute(0, 3, 1, 2).contiguous()
+    images = torch.from_numpy(job["images"])
+    if images.ndim == 4:
+        images = (images / 255).permute(0, 3, 1, 2).contiguous()
+    else:
+        layout = torch.contiguous_format
     labels, rows = torch.from_numpy(job["labels"]).long(), torch.from_numpy(job["rows"]).long()
     shares, params = rows.split(job["sizes"].tolist()), list(model.parameters())
 

@@ -41,7 +41,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 def test_commands_are_accepted(command):
     experiment, _ = flags.parse(shlex.split(command, comments=True))
     # The reader's own data and modules are not here.
-    own = {"data": "mnist_5k"} | ({"attack": "none"} if "my_ideas" in command else {})
+    own = {"data": "mnist_5k", "label": ""} | ({"attack": "none"} if "my_ideas" in command else {})
+    own |= {"partition": "iid", "clients": 50} if "natural" in command else {}
     assert fljax.Simulation(dataclasses.replace(experiment, **own)).plan.setup.num_classes == 10
 
 

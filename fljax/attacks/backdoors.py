@@ -1,7 +1,7 @@
 """Backdoors with a fixed pixel pattern."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ from fljax.data import Samples
 from fljax.inversion import Trigger
 from fljax.models import Weights
 from fljax.training import Batch, Recipe
-from fljax.values import Count, Index, NonNegative, Positive, Share, require
+from fljax.values import Count, Index, NonNegative, Positive, Real, Share, require
+
+_FAINT = 0.1  # A trigger of value 1 that differs less from what it covers, on average, gets 0.
 
 
 class BadNets(Attack, name="badnets"):
@@ -26,7 +28,7 @@ class BadNets(Attack, name="badnets"):
     target: Index = 2
     row: Index = 0  # The trigger's top-left corner.
     col: Index = 0
-    value: Share = 1.0  # Of the trigger's pixels.
+    value: Real | tuple[Share, ...] | None = None  # Or a colour. None is 1, or 0 on a white ground.
     poison: Share = 20 / 64  # Of each batch.
     redraw: bool = True  # False poisons the same samples in every epoch and round.
     epochs: Count = 10
@@ -41,20 +43,37 @@ class BadNets(Attack, name="badnets"):
             self.target < setup.num_classes,
             f"The attack's target={self.target} is not a class: use 0 to {setup.num_classes - 1}.",
         )
-        triggers.bar_pixels(setup.input_shape, self.row, self.col)
+        triggers.places(setup.input_shape, self.row, self.col)
+        values, is_image = np.array(self._value), len(setup.input_shape) == 3
+        require(
+            values.shape in ((), setup.input_shape[2:]),
+            f"The attack's value={self.value} does not suit inputs of shape {setup.input_shape}. "
+            "Give one number, or one for each channel of an image.",
+        )
+        require(
+            not is_image or 0 <= values.min() <= values.max() <= 1,
+            f"The attack's value must be a number from 0 to 1 on images, not {self.value}.",
+        )
+
+    def suited_to(self, train: Samples) -> Self:
+        if self.value is not None:
+            return self
+        places = triggers.places(train.inputs.shape[1:], self.row, self.col)
+        ground = triggers.covered(train.inputs, places)
+        return dataclasses.replace(self, value=float(np.abs(ground - 1).mean() >= _FAINT))
 
     def check_test_set(self, test: Samples) -> None:
         require(
             np.any(test.labels != self.target),
             f"All test samples are of the attack's target={self.target}. Choose another.",
         )
-        rows, columns = triggers.bar_pixels(test.inputs.shape[1:], self.row, self.col).T
-        covered = test.inputs[:, rows, columns] / (255 if test.inputs.dtype == np.uint8 else 1)
-        changed = np.mean(np.abs(covered - self.value).max(axis=(1, 2)) > 1 / 255)
+        places = triggers.places(test.inputs.shape[1:], self.row, self.col)
+        covered = triggers.covered(test.inputs, places)
+        changed = np.mean(np.abs(covered - self._value).max(axis=(1, 2)) > 1 / 255)
         require(
             changed >= 0.1,
             f"The trigger changes only {100 * changed:.1f} % of the test inputs, which already "
-            f"have the value {self.value:g} there. Set the attack's value, row or col.",
+            f"have the value {self._value} there. Set the attack's value, row or col.",
         )
 
     def passes(self, recipe: Recipe) -> Any:
@@ -87,9 +106,13 @@ class BadNets(Attack, name="badnets"):
 
     def trigger(self, shape: tuple[int, ...], attacker: Attacker | None = None) -> Trigger:
         """The trigger that this attacker trains on; without one, the trigger used in tests."""
-        pixels = triggers.bar_pixels(shape, self.row, self.col)
+        pixels = triggers.places(shape, self.row, self.col)
         chosen = True if attacker is None else self._own_pixels(len(pixels), attacker)
-        return triggers.paint(shape, pixels, self.value, chosen)
+        return triggers.paint(shape, pixels, self._value, chosen)
+
+    @property
+    def _value(self) -> Any:
+        return 1.0 if self.value is None else self.value
 
     def _own_pixels(self, count: int, attacker: Attacker) -> Any:
         return True
@@ -106,5 +129,5 @@ class DBA(BadNets, name="dba"):
     """
 
     def _own_pixels(self, count: int, attacker: Attacker) -> Any:
-        parts = min(max(attacker.num_attackers, 1), 4)
+        parts = min(max(attacker.num_attackers, 1), 4, count)
         return np.arange(count) * parts // count == attacker.rank % parts

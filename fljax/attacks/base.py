@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,10 @@ class Attack(Trainer, kind="attack"):
     def knowledge(self) -> Knowledge:
         """Whose updates make up the pool."""
         return "own"
+
+    def suited_to(self, train: Samples) -> Self:
+        """Fills in the settings that depend on the data, given as stored NumPy samples."""
+        return self
 
     def check_test_set(self, test: Samples) -> None:
         """Raises `ValueError` if success cannot be measured on these stored NumPy samples."""

@@ -1,6 +1,7 @@
 """The entry point. JAX is imported only once the flags are known to be good."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 from fljax.cli import flags
@@ -10,6 +11,8 @@ _USAGE = """\
 fljax simulates federated learning under attack.
 
   fljax run [flags]    Run one experiment, and write its tables and its report.
+  fljax data DATA      Count the samples, classes and clients. It takes --label, --partition,
+                       --clients and --seed, and --plot=FILE draws the split.
   fljax list           Show the data sets, models, attacks, rules and defences.
 
 Example:
@@ -26,8 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
         print(_USAGE, flags.describe(), sep="\n")
         return
-    commands = {"run": _run, "list": _list}
+    commands = {"run": _run, "data": _data, "list": _list}
     name, *rest = arguments
+    warnings.formatwarning = lambda message, *_, **__: f"fljax: warning: {message}\n"
     try:
         require(name in commands, f"Unknown command {name!r}. {suggest(name, commands)}")
         commands[name](rest)
@@ -51,6 +55,13 @@ def _run(arguments: Sequence[str]) -> None:
     result = run_simulation(simulation, out or default_folder(simulation), progress=True)
     print(verdict(result.summary))
     print(f"Report: {result.folder}/report.html")
+
+
+def _data(arguments: Sequence[str]) -> None:
+    experiment, options = flags.parse_data(arguments)
+    from fljax.study.census import describe
+
+    print(describe(experiment, **options))
 
 
 def _list(arguments: Sequence[str]) -> None:

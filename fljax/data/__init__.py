@@ -1,7 +1,17 @@
 """Data sets, the files that they come in, and their division among clients."""
 
 from fljax.data.dataset import Dataset, Samples, as_inputs
-from fljax.data.partitions import IID, Dirichlet, Partition
+from fljax.data.partitions import IID, Dirichlet, Natural, Partition, Shards
 from fljax.data.sources import load
 
-__all__ = ["IID", "Dataset", "Dirichlet", "Partition", "Samples", "as_inputs", "load"]
+__all__ = [
+    "IID",
+    "Dataset",
+    "Dirichlet",
+    "Natural",
+    "Partition",
+    "Samples",
+    "Shards",
+    "as_inputs",
+    "load",
+]

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 from fljax.values import SettingError, require
 
 MAX_CLASSES = 10_000
+MAX_BYTES = 16 * 2**30  # Of the inputs that a reader holds.
 
 
 class Samples(NamedTuple):
@@ -20,6 +22,9 @@ class Samples(NamedTuple):
 
     inputs: Any
     labels: Any
+
+    def take(self, rows: Any) -> "Samples":
+        return Samples(self.inputs[rows], self.labels[rows])
 
 
 def as_inputs(stored: Any) -> jax.Array:
@@ -34,9 +39,14 @@ class Dataset:
     train: Samples
     test: Samples
     source: str
+    owners: np.ndarray | None = None  # The client of each training sample, from 0, if it is known.
+    class_names: tuple[str, ...] = ()  # What the labels were, if they had to be numbered.
+    notes: tuple[str, ...] = ()  # What looked wrong in the files, but may be meant.
 
     @classmethod
-    def from_arrays(cls, arrays: Sequence[Any], source: str) -> Self:
+    def from_arrays(
+        cls, arrays: Sequence[Any], source: str, clients: Any = None, names: tuple[str, ...] = ()
+    ) -> Self:
         """Checks `(x_train, y_train, x_test, y_test)` and brings them to the stored types."""
         x_train, y_train, x_test, y_test = arrays
         train, test = _samples(x_train, y_train, "training"), _samples(x_test, y_test, "test")
@@ -51,7 +61,8 @@ class Dataset:
             f"The test label {test.labels.max()} is above the largest training label, "
             f"{train.labels.max()}. Check that both sets use the same classes.",
         )
-        return cls(train, test, source)
+        owners = None if clients is None else _owners(np.asarray(clients), len(train.labels))
+        return cls(train, test, source, owners, names)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -61,14 +72,28 @@ class Dataset:
     def num_classes(self) -> int:
         return int(self.train.labels.max()) + 1
 
+    @property
+    def num_clients(self) -> int:
+        """That the data itself has."""
+        return 0 if self.owners is None else int(self.owners.max()) + 1
+
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the content."""
         digest = hashlib.sha256()
-        for array in (*self.train, *self.test):
+        for array in (*self.train, *self.test, *([] if self.owners is None else [self.owners])):
             digest.update(f"{array.dtype}{array.shape}".encode())
             digest.update(array.data)
         return digest.hexdigest()
+
+
+def _owners(ids: np.ndarray, count: int) -> np.ndarray:
+    require(
+        ids.shape == (count,), f"There are {count} training samples, but {ids.shape} client ids."
+    )
+    require(not pd.isna(ids).any(), "A training sample has no client id.")
+    ids = ids.astype(str) if ids.dtype == object else ids
+    return np.unique(ids, return_inverse=True)[1].astype(np.int32)
 
 
 def _samples(inputs: Any, labels: Any, split: str) -> Samples:
@@ -99,7 +124,7 @@ def _inputs(x: np.ndarray, what: str) -> np.ndarray:
     low, high = x.min(), x.max()
     require(np.abs([low, high]).max() < 1e38, f"{what} hold NaN or infinite values.")
     if x.ndim == 2:
-        return x.astype(np.float32)
+        return x.astype(np.float32, copy=False)
     # Whole numbers up to 1 are a black-and-white image, not the two darkest greys.
     as_bytes = x.dtype.kind != "f" and high > 1
     require(

@@ -5,7 +5,8 @@ import abc
 import numpy as np
 
 from fljax.components import Component
-from fljax.values import Positive
+from fljax.data.dataset import Dataset
+from fljax.values import Count, Positive, SettingError, require
 
 ROOT_PER_CLASS = 10
 
@@ -16,6 +17,16 @@ class Partition(Component, abc.ABC, kind="partition"):
     @abc.abstractmethod
     def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
         """Returns the client of each sample, `[n]`. A client may get nothing."""
+
+    def num_clients(self, dataset: Dataset, wanted: int) -> int:
+        """How many clients there will be."""
+        return wanted
+
+    def divide(
+        self, rng: np.random.Generator, dataset: Dataset, rows: np.ndarray, count: int
+    ) -> np.ndarray:
+        """`owners` for these rows of the training set."""
+        return self.owners(rng, dataset.train.labels[rows], count)
 
 
 class IID(Partition, name="iid"):
@@ -43,6 +54,43 @@ class Dirichlet(Partition, name="dirichlet"):
             points = (np.arange(len(members)) + rng.random()) / len(members)
             owners[members] = np.searchsorted(edges, points, side="right")
         return owners
+
+
+class Shards(Partition, name="shards"):
+    """Each client gets a few equal shards of the samples sorted by class (McMahan et al., 2017)."""
+
+    per_client: Count = 2
+
+    def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
+        shards = num_clients * self.per_client
+        require(
+            shards <= len(labels),
+            f"{num_clients} clients of {self.per_client} shards need {shards} samples, but there "
+            f"are {len(labels)}. Lower clients or per_client.",
+        )
+        places = np.argsort(np.concatenate(_shuffled_classes(rng, labels)))
+        return (rng.permutation(shards) % num_clients)[places * shards // len(labels)]
+
+
+class Natural(Partition, name="natural"):
+    """The clients that the data has, such as FEMNIST's writers. It sets the number of clients."""
+
+    def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
+        raise SettingError("The partition natural needs the data's clients, not only its labels.")
+
+    def num_clients(self, dataset: Dataset, wanted: int) -> int:
+        require(
+            dataset.num_clients,
+            "The partition natural needs data with client ids: LEAF JSON, TFF HDF5, or an array "
+            "of them. Use dirichlet, shards or iid for this data.",
+        )
+        return dataset.num_clients
+
+    def divide(
+        self, rng: np.random.Generator, dataset: Dataset, rows: np.ndarray, count: int
+    ) -> np.ndarray:
+        assert dataset.owners is not None
+        return dataset.owners[rows]
 
 
 def draw_root_set(rng: np.random.Generator, labels: np.ndarray) -> np.ndarray:

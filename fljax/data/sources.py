@@ -2,40 +2,58 @@
 
 import importlib.resources
 import os
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fljax import spelling
-from fljax.data import idx
+from fljax.data import files, tfds
+from fljax.data.assembly import Part, assemble
 from fljax.data.dataset import Dataset
 from fljax.values import SettingError, require
 
 EMBEDDED = {"mnist_5k": "5,000 MNIST digits inside the package: 4,000 to train, 1,000 to test."}
+_TFDS_NAME = re.compile(r"[A-Za-z][\w-]*(/[\w-]+)?(:[\d.*]+)?")
 
 
-def load(source: Any) -> Dataset:
-    """Loads an embedded set, a folder of IDX files, or `(x_train, y_train, x_test, y_test)`.
+def load(source: Any, label: str = "") -> Dataset:
+    """Loads a named set, a file or folder, or arrays.
 
+    Args:
+        source: Arrays are `(x, y)` or `(x_train, y_train, x_test, y_test)`, and then perhaps the
+            client of each training sample.
+        label: For a table, the column of the labels.
     Example:
         >>> load("mnist_5k").train.inputs.shape
         (4000, 28, 28, 1)
     """
+    if isinstance(source, str):
+        spelling.refuse_placeholder(source, "data")
+    embedded = [name for name in EMBEDDED if isinstance(source, str) and _is_name(source, name)]
+    if isinstance(source, str | os.PathLike) and not embedded:
+        path = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (never raises)
+        if str(source) and os.path.exists(path):  # noqa: PTH110 (never raises)
+            dataset = files.load(path, label)
+            for note in dataset.notes:
+                warnings.warn(f"{path}: {note}", stacklevel=2)
+            return dataset
+        require(
+            isinstance(source, str) and _TFDS_NAME.fullmatch(source),
+            f"The data {str(source)!r} is not a file, a folder or a name. See `fljax list`.",
+        )
+    require(not label, f"label={label!r} names a column, but the data is no table in a file.")
     if isinstance(source, Dataset):
         return source
     if isinstance(source, str):
-        spelling.refuse_placeholder(source, "data")
-        for name in EMBEDDED:
-            if spelling.normalize(source) == spelling.normalize(name):
-                return _embedded(name)
-    if isinstance(source, str | os.PathLike):
-        return _folder(source)
-    require(
-        isinstance(source, tuple | list) and len(source) == 4,
-        "data must be a name, a folder, or the four arrays (x_train, y_train, x_test, y_test).",
-    )
-    return Dataset.from_arrays(source, spelling.placeholder(source))
+        return _embedded(embedded[0]) if embedded else tfds.load(source)
+    return _arrays(source)
+
+
+def _is_name(text: str, name: str) -> bool:
+    return spelling.normalize(text) == spelling.normalize(name)
 
 
 def _embedded(name: str) -> Dataset:
@@ -45,15 +63,17 @@ def _embedded(name: str) -> Dataset:
         return Dataset.from_arrays([arrays[key] for key in names], name)
 
 
-def _folder(source: str | os.PathLike[str]) -> Dataset:
-    folder = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (never raises)
+def _arrays(source: Any) -> Dataset:
     require(
-        str(source) and os.path.isdir(folder),  # noqa: PTH112 (never raises)
-        f"The data {str(source)!r} is not a folder. Give a folder of IDX files, or "
-        f"{' or '.join(EMBEDDED)}.",
+        isinstance(source, tuple | list) and 2 <= len(source) <= 5,
+        "data must be a name, a path, the two arrays (x, y), or the four arrays (x_train, y_train, "
+        "x_test, y_test). The client of each training sample may follow them.",
     )
-    arrays = idx.read_folder(folder)
+    train = Part(source[0], source[1], clients=source[-1] if len(source) % 2 else None)
+    test = Part(*source[2:4]) if len(source) >= 4 else None
     try:
-        return Dataset.from_arrays(arrays, str(folder))
-    except SettingError as error:
-        raise SettingError(f"{folder}: {error}") from None
+        return assemble(train, test, spelling.placeholder(source))
+    except SettingError:
+        raise
+    except ValueError as error:
+        raise SettingError(f"The data are not rectangular arrays: {error}") from None

@@ -35,9 +35,14 @@ class Experiment:
         10
     """
 
-    data: Any = _setting("mnist_5k", "mnist_5k, or a folder of IDX files.")
-    model: Any = _setting(None, "cnn, logistic, or a linen module. Default: cnn for 28×28 images.")
-    partition: Any = _setting("dirichlet", "How clients divide the data: dirichlet or iid.")
+    data: Any = _setting("mnist_5k", "A name from `fljax list`, or a file, folder or archive.")
+    label: str = _setting("", "A table's column of labels. Default: label, or else the first.")
+    model: Any = _setting(
+        None, "A name or a linen module. Default: cnn, resnet18 or mlp, by the data."
+    )
+    partition: Any = _setting(
+        "dirichlet", "How clients divide the data: dirichlet, iid, shards or natural."
+    )
     clients: _Clients = _setting(20, "Clients in all. Empty ones are never drawn.")
     clients_per_round: Count = _setting(10, "Clients drawn in each round.")
     rounds: Count = _setting(30, "Rounds with the attack and the defence.")
@@ -47,6 +52,7 @@ class Experiment:
     client_lr: Positive = _setting(0.05, "An honest client's learning rate.")
     momentum: Share = _setting(0.9, "An honest client's momentum, if its optimizer is sgd.")
     weight_decay: NonNegative = _setting(5e-4, "Times the weights, added to the local gradient.")
+    proximal: NonNegative = _setting(0.0, "FedProx's mu: the pull towards the global model.")
     client_optimizer: Any = _setting("sgd", "An optax optimizer, such as adam(b1=0.8).")
     server_optimizer: Any = _setting("sgd", "An optax optimizer; its gradient is -aggregate.")
     server_lr: Positive = _setting(1.0, "The server's learning rate.")
@@ -68,6 +74,11 @@ class Experiment:
     def __post_init__(self) -> None:
         for name, hint in field_hints(Experiment).items():
             object.__setattr__(self, name, conform(getattr(self, name), hint, name))
+        if "natural" not in str(self.partition).lower():  # Else the data decides on `clients`.
+            self.check_population()
+
+    def check_population(self) -> None:
+        """Refuses more clients in a round, or more attackers, than there are clients."""
         require(
             self.clients_per_round <= self.clients,
             f"clients_per_round={self.clients_per_round} is more than clients={self.clients}. "

@@ -15,6 +15,14 @@ from fljax.training import ClientData
 from fljax.values import require
 
 
+def with_population(experiment: Experiment, dataset: Dataset, partition: Partition) -> Experiment:
+    """The experiment with the number of clients that the partition makes."""
+    count = partition.num_clients(dataset, experiment.clients)
+    experiment = dataclasses.replace(experiment, clients=count)
+    experiment.check_population()
+    return experiment
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Federation:
@@ -37,7 +45,7 @@ class Federation:
         rng = generator_for(seed, Purpose.PARTITION)
         # Shuffled, so that a client's first samples are a random choice even if the file is sorted.
         rows = rng.permutation(np.delete(np.arange(len(store.labels)), root))
-        owners = partition.owners(rng, store.labels[rows], clients)
+        owners = partition.divide(rng, dataset, rows, clients)
         require(
             np.shape(owners) == rows.shape and np.isin(owners, np.arange(clients)).all(),
             f"The partition must give each sample a client from 0 to {clients - 1}.",
@@ -60,7 +68,7 @@ class Federation:
         roomy = int(max(sizes.max(), min(3 * sizes.mean(), len(rows))))
         return cls(
             store=store,
-            root=Samples(store.inputs[root], store.labels[root]),
+            root=store.take(root),
             rows=rows[np.argsort(owners, kind="stable")],
             starts=np.cumsum(sizes) - sizes,
             sizes=sizes,

@@ -53,12 +53,18 @@ class Plan:
         default_schedule = "continuous" if isinstance(e.attackers, int) else "random"
         optimizer = Optimizer.resolve(e.client_optimizer)
         plan = cls(
-            attack=Attack.resolve(e.attack),
+            attack=Attack.resolve(e.attack).suited_to(dataset.train),
             defense=Defense.resolve(e.defense),
             aggregator=Aggregator.resolve(e.aggregator),
             schedule=Schedule.resolve(default_schedule if e.schedule is None else e.schedule),
             recipe=Recipe(
-                e.local_epochs, e.client_lr, e.momentum, e.weight_decay, e.batch_size, optimizer
+                e.local_epochs,
+                e.client_lr,
+                e.momentum,
+                e.weight_decay,
+                e.batch_size,
+                optimizer,
+                proximal=e.proximal or None,
             ),
             server_lr=e.server_lr,
             server_optimizer=Optimizer.resolve(e.server_optimizer),

@@ -15,7 +15,7 @@ from fljax import data
 from fljax.arrays import in_float32
 from fljax.data import Partition
 from fljax.engine.experiment import Experiment
-from fljax.engine.federation import Federation
+from fljax.engine.federation import Federation, with_population
 from fljax.engine.placement import Placement
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose, key_for
@@ -48,9 +48,9 @@ class Simulation:
         require(isinstance(experiment, Experiment), f"Expected an Experiment, not {experiment!r}.")
         devices = conform(devices, Count | None, "devices")
         chunk_size = conform(chunk_size, Count | None, "chunk_size")
-        self.experiment = experiment
         self.partition = Partition.resolve(experiment.partition)
-        self.dataset = data.load(experiment.data)
+        self.dataset = data.load(experiment.data, experiment.label)
+        self.experiment = experiment = with_population(experiment, self.dataset, self.partition)
         federation = Federation.build(self.dataset, self.partition, experiment)
         self.client_sizes: np.ndarray = federation.sizes
         placement = Placement.start(devices, chunk_size, most=experiment.clients_per_round)

@@ -23,5 +23,7 @@ class Trigger(NamedTuple):
 
     def stamp(self, images: jax.Array, where: jax.Array | None = None) -> jax.Array:
         """Blends one trigger, or one for each image, into the images that `where` selects."""
-        mask = self.mask if where is None else jnp.where(where[:, None, None, None], self.mask, 0)
+        mask = self.mask
+        if where is not None:
+            mask = jnp.where(where.reshape(-1, *[1] * (images.ndim - 1)), mask, 0)
         return (1 - mask) * images + mask * self.pattern

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from fljax import components, spelling
-from fljax.models.builtin import MODELS
+from fljax.kernels.rewrite import with_fast_kernels
+from fljax.models.builtin import MODELS, default_model
 from fljax.values import SettingError, conform, require
 
 Params = Any
@@ -44,12 +45,13 @@ class Model:
     @classmethod
     def resolve(cls, value: Any, input_shape: tuple[int, ...], num_classes: int) -> Self:
         """Builds the model from a spelling, a linen class or module, or None for the default."""
+        value = default_model(input_shape) if value is None else value
         require(
-            value is not None or input_shape[:-1] == (28, 28),
+            value is not None,
             f"There is no default model for inputs of shape {input_shape}. "
-            f"Set the model to {' or '.join(MODELS)}, or to a linen module.",
+            f"Set the model to {', '.join(MODELS)}, or to a linen module.",
         )
-        module = _module("cnn" if value is None else value, num_classes)
+        module = _module(value, num_classes)
         model, name = cls(module, input_shape, num_classes), type(module).__name__
         try:
             logits = jax.eval_shape(model.logits, model.shapes, model._example())
@@ -126,7 +128,8 @@ class Model:
             )
 
     def _apply(self, weights: Weights, inputs: jax.Array, **options: Any) -> Any:
-        return self.module.apply({"params": weights.params, **weights.buffers}, inputs, **options)
+        variables = {"params": weights.params, **weights.buffers}
+        return with_fast_kernels(lambda: self.module.apply(variables, inputs, **options))
 
     def _mode(self, *, training: bool) -> dict[str, Any]:
         accepted = inspect.signature(self.module.__call__).parameters

@@ -1,38 +1,25 @@
 """The models of the papers. Inputs are `[batch, ...]` in [0, 1]; outputs are logits."""
 
-import math
-
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
-from fljax.kernels.convolution import conv_relu_pool
 from fljax.kernels.layout import batch_last, swap_leading
+from fljax.models.layers import ConvPool, Norm, conv, dense, normalize
 from fljax.values import require
 
 
-def _uniform(fan_in: int) -> nn.initializers.Initializer:
-    """U(±1/√fan_in), which the papers use for weights and biases alike."""
-    bound = 1 / math.sqrt(fan_in)
-    return lambda key, shape, dtype=float: jax.random.uniform(key, shape, dtype, -bound, bound)
+def _require_images(name: str, images: jax.Array, least: int) -> None:
+    require(
+        images.ndim == 4 and min(images.shape[1:3]) >= least,
+        f"{name} needs images of at least {least}×{least}, not inputs of shape "
+        f"{images.shape[1:]}. Try --model=logistic.",
+    )
 
 
-def _dense(x: jax.Array, features: int) -> jax.Array:
-    init = _uniform(x.shape[-1])
-    return nn.Dense(features, kernel_init=init, bias_init=init)(x)
-
-
-class ConvPool(nn.Module):
-    """Unpadded convolution, ReLU and 2×2 max-pooling on `[height, width, channels, batch]`."""
-
-    features: int
-    size: int = 5
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        shape = (self.size, self.size, x.shape[2], self.features)
-        init = _uniform(math.prod(shape[:3]))
-        kernel, bias = self.param("kernel", init, shape), self.param("bias", init, shape[3:])
-        return conv_relu_pool(x, kernel, bias)
+def _flatten_by_channel(x: jax.Array) -> jax.Array:
+    """From the batch last to rows, in the order in which PyTorch's dense layers see them."""
+    return swap_leading(x.reshape(-1, *x.shape[2:])).reshape(-1, x.shape[-1]).T
 
 
 class CNN(nn.Module):
@@ -42,16 +29,76 @@ class CNN(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array) -> jax.Array:
-        require(
-            images.ndim == 4 and min(images.shape[1:3]) >= 16,
-            f"cnn needs images of at least 16×16, not inputs of shape {images.shape[1:]}. "
-            "Try --model=logistic.",
-        )
+        _require_images("cnn", images, 16)
         x = ConvPool(20)(batch_last(images))
-        x = ConvPool(50)(x)
-        # Channel-major, so that the dense layer's weights mean what PyTorch's do.
-        x = swap_leading(x.reshape(-1, *x.shape[2:])).reshape(-1, len(images)).T
-        return _dense(nn.relu(_dense(x, 500)), self.num_classes)
+        x = _flatten_by_channel(ConvPool(50)(x))
+        return dense(nn.relu(dense(x, 500)), self.num_classes)
+
+
+class LeNet5(nn.Module):
+    """OBLIVION's for FEMNIST: 5×5 convolutions of 6 and 16 channels, then 120 and 84 units."""
+
+    num_classes: int = 62
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        _require_images("lenet5", images, 12)
+        x = ConvPool(6)(batch_last(jnp.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0)))))
+        x = _flatten_by_channel(ConvPool(16)(x))
+        for features in (120, 84):
+            x = nn.relu(dense(x, features))
+        return dense(x, self.num_classes)
+
+
+class ResNet18(nn.Module):
+    """The half-width ResNet-18 of DBA and FLIP."""
+
+    num_classes: int = 10
+    norm: Norm = "batch"
+
+    @nn.compact
+    def __call__(self, images: jax.Array, train: bool) -> jax.Array:
+        def normalized_conv(x: jax.Array, features: int, size: int, stride: int) -> jax.Array:
+            return normalize(conv(x, features, size, stride, bias=False), self.norm, train)
+
+        _require_images("resnet18", images, 8)
+        x = nn.relu(normalized_conv(images, 32, 3, 1))
+        for features in (32, 32, 64, 64, 128, 128, 256, 256):
+            stride = features // x.shape[-1]
+            y = nn.relu(normalized_conv(x, features, 3, stride))
+            y = normalized_conv(y, features, 3, 1)
+            x = nn.relu(y + (x if stride == 1 else normalized_conv(x, features, 1, stride)))
+        return dense(x.mean(axis=(1, 2)), self.num_classes)
+
+
+class VGG11(nn.Module):
+    """OBLIVION's for CIFAR-10: eight 3×3 convolutions of up to 512 channels."""
+
+    num_classes: int = 10
+    norm: Norm = "batch"
+
+    @nn.compact
+    def __call__(self, images: jax.Array, train: bool) -> jax.Array:
+        _require_images("vgg11", images, 16)
+        x = images
+        for stage, widths in enumerate([(64,), (128,), (256, 256), (512, 512), (512, 512)]):
+            x = nn.max_pool(x, (2, 2), (2, 2)) if stage else x
+            for features in widths:
+                x = nn.relu(normalize(conv(x, features, bias=True), self.norm, train))
+        return dense(x.mean(axis=(1, 2)), self.num_classes)
+
+
+class MLP(nn.Module):
+    """For tables such as Purchase-100: 1,024, 512 and 256 units with tanh."""
+
+    num_classes: int = 100
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        x = inputs.reshape(len(inputs), -1)
+        for features in (1024, 512, 256):
+            x = nn.tanh(dense(x, features))
+        return dense(x, self.num_classes)
 
 
 class Logistic(nn.Module):
@@ -61,7 +108,20 @@ class Logistic(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        return _dense(inputs.reshape(len(inputs), -1), self.num_classes)
+        return dense(inputs.reshape(len(inputs), -1), self.num_classes)
 
 
-MODELS: dict[str, type[nn.Module]] = {"cnn": CNN, "logistic": Logistic}
+MODELS: dict[str, type[nn.Module]] = {
+    "cnn": CNN,
+    "lenet5": LeNet5,
+    "resnet18": ResNet18,
+    "vgg11": VGG11,
+    "mlp": MLP,
+    "logistic": Logistic,
+}
+
+
+def default_model(input_shape: tuple[int, ...]) -> str | None:
+    """`mlp` for tables, `cnn` for 28×28 images and `resnet18` for 32×32."""
+    defaults: dict[tuple[int, ...], str] = {(): "mlp", (28, 28): "cnn", (32, 32): "resnet18"}
+    return defaults.get(input_shape[:-1])

@@ -8,6 +8,7 @@ from fljax.attacks import Attack
 from fljax.components import Component
 from fljax.data import Partition
 from fljax.data.sources import EMBEDDED
+from fljax.data.tfds import DOWNLOADED
 from fljax.defenses import Defense
 from fljax.engine.schedules import Schedule
 from fljax.models.builtin import MODELS
@@ -16,20 +17,28 @@ from fljax.training.optimizers import OPTIMIZERS
 from fljax.values import field_hints
 
 FAMILIES = (Partition, Attack, Schedule, Aggregator, Defense)
+_OTHER_DATA = {
+    "NAME": "Any classification set that tensorflow-datasets has prepared.",
+    "PATH": "IDX files, CIFAR batches, image folders, LEAF JSON, TFF HDF5, npz or CSV; or their "
+    "tar or zip archive.",
+}
 
 
 def describe() -> str:
     """The text of `fljax list`: each flag's names, what they do, and their arguments."""
     sections = {
-        "--data": EMBEDDED | {"FOLDER": "Four IDX files, as MNIST and Fashion-MNIST come."},
-        "--model": {name: _first_line(cls) for name, cls in MODELS.items()},
+        "--data": EMBEDDED | DOWNLOADED | _OTHER_DATA,
+        "--model": {
+            name: _first_line(cls) + "\nnorm='batch', or 'group'" * hasattr(cls, "norm")
+            for name, cls in MODELS.items()
+        },
         **{
             f"--{family.kind}": {
                 name: f"{_first_line(cls)}\n{_arguments(cls)}" for name, cls in family.named.items()
             }
             for family in FAMILIES
         },
-        "--client_optimizer, --server_optimizer": {"from optax": ", ".join(OPTIMIZERS)},
+        "--client_optimizer, --server_optimizer": {"one of": ", ".join(OPTIMIZERS)},
         "--preset": {
             name: " ".join(f"--{flag}={value}" for flag, value in preset.items())
             for name, preset in PRESETS.items()

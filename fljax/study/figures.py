@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 _BLUE, _VERMILION, _GREY = "#0072B2", "#D55E00", "#555555"
 _MOST_VECTOR_POINTS = 3000
+_MOST_CELLS = 1000  # Along one side of a heat map.
 
 
 def _figure(*labels: str) -> tuple[Figure, list[Axes]]:
@@ -40,6 +41,27 @@ def curves(metrics: pd.DataFrame) -> Figure:
     loss.plot(evaluated["round"], evaluated["loss"], "-" + marker, c=_GREY, ms=3)
     loss.set_ylim(bottom=0)
     figure.legend(loc="outside upper left", ncols=2, frameon=False)
+    return figure
+
+
+def split(owners: np.ndarray, labels: np.ndarray, num_classes: int) -> Figure:
+    """Each client's number of samples, above its share of each class."""
+    figure = Figure(figsize=(9.6, 4.8), layout="constrained")
+    sizes, classes = figure.subplots(2, sharex=True, height_ratios=[1, 3])
+    clients = owners.max() + 1
+    edges = [
+        np.linspace(0, n, min(n, _MOST_CELLS) + 1).round() - 0.5 for n in (num_classes, clients)
+    ]
+    counts = np.histogram2d(labels, owners, edges)[0]
+    sizes.stairs(counts.sum(0) / np.diff(edges[1]), edges[1], fill=True, color=_GREY)
+    sizes.set(ylabel="Samples")
+    sizes.spines[["top", "right"]].set_visible(False)
+    shares = 100 * counts / np.maximum(counts.sum(0), 1)
+    cells = classes.pcolormesh(edges[1], edges[0], shares, cmap="Blues", vmin=0, rasterized=True)
+    classes.set(xlabel="Client", ylabel="Class")
+    for axis in (classes.xaxis, classes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.colorbar(cells, ax=classes, label="Share of the client's samples (%)")
     return figure
 
 

@@ -14,6 +14,8 @@ from fljax.values import SettingError, require
 
 _SUMMARY = "summary.json"
 _FILES = (_SUMMARY, "config.flags", "metrics.csv", "clients.csv", "report.html")
+# What a run did that was made before a setting existed.
+_BEFORE_THEY_EXISTED = {"label": "", "proximal": "0.0"}
 _REMEDY = "Choose another --out, or remove that folder."
 
 
@@ -75,7 +77,10 @@ class RunFolder:
             return 0
         try:
             summary = json.loads((self.path / _SUMMARY).read_bytes())
-            stored, rounds = dict(summary["experiment"]), int(summary["rounds"])
+            stored, rounds = (
+                _BEFORE_THEY_EXISTED | dict(summary["experiment"]),
+                int(summary["rounds"]),
+            )
             if not rounds and summary["status"] != "diverged":
                 return 0  # A run that failed at once, perhaps on a plug-in that is mended now.
         except (OSError, ValueError, KeyError, TypeError):

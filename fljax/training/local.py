@@ -68,6 +68,7 @@ class Recipe:
     batch_size: int = dataclasses.field(metadata={"static": True})
     optimizer: Optimizer = dataclasses.field(default=Optimizer(), metadata={"static": True})
     max_grad_norm: Any = None
+    proximal: Any = None  # FedProx's mu: the loss gains mu/2 · ‖local − global‖².
 
     def transformation(self, epoch: Any) -> optax.GradientTransformation:
         """Clipping, then weight decay added to the gradient as in PyTorch, then the optimiser."""
@@ -126,6 +127,9 @@ def fit(
             positions = order[places % data.size]
             batch = prepare(batch_key, Batch(*data.take(positions), places < data.size, positions))
             grads, buffers = jax.grad(objective, has_aux=True)(params, buffers, model_key, batch)
+            if recipe.proximal is not None:
+                drift = optax.tree.sub(params, weights.params)
+                grads = optax.tree.add_scale(grads, recipe.proximal, drift)
             updates, moments = optimizer.update(grads, moments, params)
             return Weights(optax.apply_updates(params, updates), buffers), moments
 

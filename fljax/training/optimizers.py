@@ -11,10 +11,15 @@ import jax.numpy as jnp
 import optax
 
 from fljax import components, spelling
+from fljax.training.fedopt import fedadam, fedyogi
 from fljax.values import SettingError, require
 
 _NAMES = "sgd adam adamw adabelief adagrad adamax amsgrad lion nadam radam rmsprop yogi"
-OPTIMIZERS: dict[str, Callable[..., Any]] = {name: getattr(optax, name) for name in _NAMES.split()}
+OPTIMIZERS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(optax, name) for name in _NAMES.split()},
+    "fedadam": fedadam,
+    "fedyogi": fedyogi,
+}
 
 
 @dataclasses.dataclass(frozen=True)

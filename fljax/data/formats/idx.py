@@ -22,20 +22,25 @@ _NAME = re.compile(
 _EXAMPLE = "train-images-idx3-ubyte, train-labels-idx1-ubyte and the two t10k files"
 
 
-def read_folder(folder: Path) -> list[np.ndarray]:
-    """Reads training images, training labels, test images and test labels.
+def find(folder: Path) -> dict[tuple[bool, str], list[Path]]:
+    """The files, by whether they are for training and by "images" or "labels".
 
-    Files may be gzipped, and may lie one or two folders down, as torchvision leaves them.
+    They may be gzipped, and may lie one or two folders down, as torchvision leaves them.
     """
     found: dict[tuple[bool, str], list[Path]] = {}
     for depth in ("*", "*/*", "*/*/*"):
-        for path in sorted(folder.glob(depth)):
+        for path in sorted(folder.glob(f"{depth}[iI][dD][xX]*")):
             if (name := _NAME.fullmatch(path.name)) and path.is_file():
                 role = (name["split"].lower() == "train", name["part"].lower())
                 found.setdefault(role, []).append(path)
         if found:
             break
-    require(found, f"{folder} holds no IDX files. Expected {_EXAMPLE}, gzipped or not.")
+    return found
+
+
+def read_folder(folder: Path) -> list[np.ndarray]:
+    """Reads training images, training labels, test images and test labels."""
+    found = find(folder)
     return [
         _read_copies(found.get((training, part), []), f"{split} {part}", folder)
         for training, split in ((True, "training"), (False, "test"))

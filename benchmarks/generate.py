@@ -1,0 +1,75 @@
+"""Writes made-up files in the layouts of real data sets. Each class is a noisy prototype."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from absl import app, flags
+from PIL import Image
+
+_DISTINCT_IMAGES = 6000  # Further files are links to these.
+
+
+def _samples(count: int, shape: tuple[int, ...], classes: int, seed: int = 1) -> list[np.ndarray]:
+    """Values of 0 and 1, of which a fifth are drawn anew, and labels."""
+    prototypes = np.random.default_rng(0).integers(0, 2, (classes, *shape), np.uint8)
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(classes, size=count)
+    return [prototypes[labels] ^ (rng.integers(0, 10, (count, *shape), np.uint8) == 0), labels]
+
+
+def purchase(path: Path, count: int) -> None:
+    """No header; the label, from 1 to 100, and then 600 features."""
+    with path.open("wb") as file:
+        for start in range(0, count, 10_000):
+            features, labels = _samples(min(10_000, count - start), (600,), 100, seed=1 + start)
+            text = np.full((len(labels), 1200), ord(","), np.uint8)
+            text[:, 1::2] = features + ord("0")
+            file.writelines(
+                b"%d%s\n" % (y + 1, x.tobytes()) for x, y in zip(text, labels, strict=True)
+            )
+
+
+def leaf(path: Path, count: int) -> None:
+    """FEMNIST's, with 10 writers of 150 samples in a file."""
+    for split, size in (("train", 135), ("test", 15)):
+        (path / split).mkdir(parents=True)
+        inputs, labels = _samples(size, (784,), 62, seed=size)
+        labels[0] = 61
+        samples = json.dumps({"x": np.where(inputs, 1.0, 0.0).tolist(), "y": labels.tolist()})
+        for number in range(-(-count // 1500)):
+            users = [f"f{number}_{writer}" for writer in range(10)]
+            data = ", ".join(f'"{user}": {samples}' for user in users)
+            head = f'"users": {json.dumps(users)}, "num_samples": {[size] * 10}'
+            (path / split / f"{number}.json").write_text(f'{{{head}, "user_data": {{{data}}}}}')
+
+
+def images(path: Path, count: int) -> None:
+    """CIFAR-10's as JPEG files, of which a sixth are for testing."""
+    inputs, labels = _samples(min(count, _DISTINCT_IMAGES), (32, 32, 3), 10)
+    files: list[Path] = []
+    for number in range(count):
+        label = labels[number % len(labels)]
+        files.append(path / ("train" if number % 6 else "test") / f"class{label}" / f"{number}.jpg")
+        files[-1].parent.mkdir(parents=True, exist_ok=True)
+        if number < len(labels):
+            Image.fromarray(255 * inputs[number]).save(files[-1])
+        else:
+            os.link(files[number % len(labels)], files[-1])
+
+
+KINDS = {"purchase": (purchase, 197_324), "leaf": (leaf, 38_593), "images": (images, 60_000)}
+
+
+def main(_: Sequence[str]) -> None:
+    write, usual = KINDS[flags.FLAGS.kind]
+    write(Path(flags.FLAGS.out), flags.FLAGS.samples or usual)
+
+
+if __name__ == "__main__":
+    flags.DEFINE_enum("kind", None, list(KINDS), "The layout.", required=True)
+    flags.DEFINE_string("out", None, "The file or folder to make.", required=True)
+    flags.DEFINE_integer("samples", None, "By default as many as usual.")
+    app.run(main)

@@ -1,0 +1,113 @@
+"""Finds out what a file or folder holds, and reads it."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fljax.data import archives, cache
+from fljax.data.dataset import Dataset
+from fljax.data.formats import cifar, federated, idx, images, npz, tables
+from fljax.values import SettingError, require
+
+MAX_FILES = 5_000_000
+_TABLES = "tables"
+_FORMATS: dict[str, tuple[Callable[[Path], bool], Callable[..., Dataset]]] = {
+    "CIFAR batches": (cifar.matches, cifar.read),
+    "images": (images.matches, images.read),
+    "LEAF JSON": (federated.matches_leaf, federated.read_leaf),
+    "TFF HDF5": (federated.matches_hdf5, federated.read_hdf5),
+    "npz": (npz.matches, npz.read),
+    _TABLES: (tables.matches, tables.read),
+}
+_MAIN_SHARE = 0.9  # Of the bytes. With less, a folder is not clearly of one format.
+
+
+def load(path: Path, label: str) -> Dataset:
+    """`read`, through the cache, and with the path in its errors."""
+    try:
+        if path.is_dir() and idx.find(path):  # Quick to read, and found without a full listing.
+            return read(path, label)
+        files = _listing(path)
+        state = "".join(f"{file} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for file, s in files)
+        return cache.cached(f"{path} {label}", state, lambda: read(path, label))
+    except (SettingError, OSError) as error:
+        text = str(error)
+        raise SettingError(text if text.startswith(str(path)) else f"{path}: {text}") from None
+
+
+def read(path: Path, label: str = "") -> Dataset:
+    """Reads a file, a folder or an archive."""
+    return dataclasses.replace(_read(path, label), source=str(path))
+
+
+def _read(path: Path, label: str, *, nested: bool = False) -> Dataset:
+    if path.is_file() and archives.matches(path):
+        require(not nested, "It holds only another archive. Unpack it first.")
+        with archives.unpacked(path) as folder:
+            try:
+                return _read(folder, label, nested=True)
+            except SettingError as error:
+                text = str(error).replace(f"{folder}{os.sep}", "").replace(str(folder), "It")
+                raise SettingError(text) from None
+    if path.is_dir() and idx.find(path):
+        _refuse_label(label, "IDX files")
+        return Dataset.from_arrays(idx.read_folder(path), str(path))
+
+    listing = [(Path(file), status.st_size) for file, status in _listing(path)]
+    files = [file for file, _ in listing]
+    if len(files) == 1 and archives.matches(files[0]):
+        return _read(files[0], label, nested=nested)
+    name, chosen = _main_format(listing) or (_TABLES, files)
+    require(
+        name != _TABLES or len(files) == 1 or (all(map(tables.matches, chosen)) and chosen),
+        f"It holds no IDX files, {', '.join(_FORMATS)}, nor just one archive.",
+    )
+    root = path if path.is_dir() else path.parent
+    if name == _TABLES:
+        return tables.read(chosen, root, label)
+    _refuse_label(label, name)
+    return _FORMATS[name][1](chosen, root)
+
+
+def _refuse_label(label: str, name: str) -> None:
+    require(not label, f"label={label!r} names a column of a table, but this holds {name}.")
+
+
+def _main_format(listing: Sequence[tuple[Path, int]]) -> tuple[str, list[Path]] | None:
+    found = {
+        name: matched
+        for name, (matches, _) in _FORMATS.items()
+        if (matched := [entry for entry in listing if matches(entry[0])])
+    }
+    if not found:
+        return None
+    sizes = {name: sum(size for _, size in matched) for name, matched in found.items()}
+    main = max(sizes, key=sizes.__getitem__)
+    require(
+        sizes[main] >= _MAIN_SHARE * sum(sizes.values()),
+        f"It holds {' and '.join(f'{n} ({found[n][0][0].name})' for n in found)}. Give the file or "
+        "the folder of just one of them.",
+    )
+    return main, [file for file, _ in found[main]]
+
+
+def _listing(path: Path) -> list[tuple[str, os.stat_result]]:
+    """Every file in or at the path, in order, less those that systems hide there."""
+    if not path.is_dir():
+        require(path.is_file(), "It is neither a file nor a folder.")
+        return [(str(path), path.stat())]
+    found, folders, seen = [], [str(path)], set()
+    while folders:
+        if (real := os.path.realpath(folder := folders.pop())) in seen:
+            continue  # A link that leads back.
+        seen.add(real)
+        for entry in os.scandir(folder):
+            if entry.name.startswith(".") or entry.name == "__MACOSX":
+                continue
+            if entry.is_dir():
+                folders.append(entry.path)
+            else:
+                found.append((entry.path, entry.stat()))
+        require(len(found) <= MAX_FILES, f"It holds more than the limit of {MAX_FILES:,} files.")
+    return sorted(found, key=lambda entry: entry[0])
