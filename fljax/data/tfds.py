@@ -6,7 +6,6 @@ and fljax's readers do the rest.
 
 import dataclasses
 import queue
-import shutil
 import tempfile
 import threading
 import urllib.error
@@ -70,33 +69,30 @@ def _url_infos(family: str) -> dict[str, Any]:
     return dict(_library().builder_cls(family).url_infos)
 
 
-def _download(family: str) -> dict[str, Path]:
-    """Each verified file, by its original name."""
-    tfds, infos, folder = _library(), _url_infos(family), cache.folder() / "downloads"
-    names = {url: info.filename or url.rpartition("/")[2] for url, info in infos.items()}
-    manual = folder / "manual" / family
+def _download(family: str) -> Path:
+    """A folder with the verified files, under their original names, by which the readers go."""
+    tfds, infos, folder = _library(), _url_infos(family), cache.folder() / "downloads" / family
     remedy = (
         f"Without a network, get {', '.join(infos)} elsewhere, and give the folder or the archive "
         "as --data=PATH."
     )
-    missing = [url for url in infos if not (manual / names[url]).exists()]
-    if missing and (problem := _unreachable(missing[0])):
+    missing = [url for url, info in infos.items() if not (folder / info.filename).exists()]
+    if not missing:
+        return folder
+    if problem := _unreachable(missing[0]):
         raise SettingError(f"Cannot download {family}: {problem}. {remedy}")
     try:
-        manager = tfds.download.DownloadManager(
-            download_dir=folder,
-            manual_dir=manual,
-            url_infos=infos,
-            dataset_name=family,
-            force_checksums_validation=True,
-        )
-        paths = manager.download(list(infos))
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as unverified:
+            manager = tfds.download.DownloadManager(
+                download_dir=unverified, url_infos=infos, force_checksums_validation=True
+            )
+            for url, path in zip(missing, manager.download(missing), strict=True):
+                Path(path).replace(folder / infos[url].filename)
     except Exception as error:  # It passes on whatever its HTTP library raises.
-        reason = str(error).partition("\n")[0]
-        raise SettingError(
-            f"Cannot download {family}: {type(error).__name__}: {reason} {remedy}"
-        ) from None
-    return {names[url]: Path(path) for url, path in zip(infos, paths, strict=True)}
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise SettingError(f"Cannot download {family}: {reason} {remedy}") from None
+    return folder
 
 
 def _unreachable(url: str) -> str | None:
@@ -119,14 +115,11 @@ def _unreachable(url: str) -> str | None:
         return f"no answer in {_PATIENCE} s"
 
 
-def _read(downloads: dict[str, Path], emnist_config: str) -> Dataset:
-    with tempfile.TemporaryDirectory(prefix="fljax-") as folder:
-        for name, path in downloads.items():  # The readers go by the original names.
-            shutil.copyfile(path, Path(folder, name))
-        if zipped := [name for name in downloads if name.endswith(".zip")]:
-            with archives.unpacked(Path(folder, zipped[0]), f"emnist-{emnist_config}-") as one:
-                return files.read(one)
-        return files.read(Path(folder))
+def _read(folder: Path, emnist_config: str) -> Dataset:
+    for archive in folder.glob("*.zip"):  # EMNIST's, which holds every variant.
+        with archives.unpacked(archive, f"emnist-{emnist_config}-") as variant:
+            return files.read(variant)
+    return files.read(folder)
 
 
 def _prepared(name: str) -> Dataset:
