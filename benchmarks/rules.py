@@ -73,7 +73,9 @@ def compare(peer: common.Peer, name: str, call: Any, rows: np.ndarray, on_device
     few = min(_CHECKED_COLUMNS, width, fits)
     trial = ask(columns=few)
     error = np.abs(np.asarray(call(rows[:, :few]))[..., :50] - trial["check"]).max()
-    assert error < 2e-4 * np.abs(trial["check"]).max(), f"{name} differs from the peer by {error}"
+    # The peer's bisection ends within 2e-5 of γ, along a direction of length 1.
+    allowed = 2e-4 * np.abs(trial["check"]).max() + (name not in RULES) * 2e-5 * 4 / few**0.5
+    assert error < allowed, f"{name} differs from the peer by {error}"
     columns = min(width, fits, int(few * PEER_SECONDS.value / trial["seconds"]))
 
     first, ours, from_numpy, theirs = seconds(lambda: call(on_device)), [], [], []

@@ -14,7 +14,6 @@ from fljax import data  # noqa: E402
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FLJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["TFDS_DATA_DIR"] = str(tmp_path_factory.mktemp("tfds"))
 
 
 @pytest.fixture(scope="session")

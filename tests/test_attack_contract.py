@@ -79,6 +79,7 @@ def test_a_lone_attacker_with_own_knowledge_sends_its_honest_update(name):
     np.testing.assert_array_equal(sent[2], ROWS[2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", CRAFTING, ids=lambda attack: type(attack).__name__)
 def test_the_one_shot_call_works_under_jit_and_vmap_and_rests_without_a_pool(attack):
     def call(rows):

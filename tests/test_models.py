@@ -1,5 +1,7 @@
 """The built-in models, and the fast kernels that any linen module gets."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -29,15 +31,23 @@ def test_models_have_the_sizes_of_the_papers(name, shape, classes, params, buffe
     assert sizes == [params, buffers]
 
 
-def test_batch_norm_ignores_padding_and_keeps_the_unbiased_variance():
-    x = np.random.default_rng(0).normal(3, 2, size=(5, 2, 2, 4)).astype(np.float32)
-    layer, real = layers.BatchNorm(use_running_average=False, momentum=0.9), x[:3].reshape(-1, 4)
-    start = layer.clone(use_running_average=True).init(jax.random.key(0), x)
-    mask = (np.arange(5) < 3).reshape(5, 1, 1, 1)
-    y, after = layer.apply(start, x, mask=mask, mutable=["batch_stats"])
-    assert_close(y[:3], (x[:3] - real.mean(0)) / np.sqrt(real.var(0) + 1e-5))
-    assert_close(after["batch_stats"]["mean"], 0.1 * real.mean(0))
-    assert_close(after["batch_stats"]["var"], 0.9 + 0.1 * real.var(0, ddof=1))
+@pytest.mark.parametrize("kind", [layers.BatchNorm, nn.BatchNorm])
+def test_batch_norm_ignores_padding_and_only_ours_keeps_the_unbiased_variance(kind):
+    x = np.random.default_rng(0).normal(3, 2, size=(6, 2, 2, 4)).astype(np.float32)
+    layer, real = kind(use_running_average=False, momentum=0.9), x[:3].reshape(-1, 4)
+    start = layer.init(jax.random.key(0), x)
+
+    def loss(params, x):
+        y, after = layer.apply(start | {"params": params}, x, mutable=["batch_stats"])
+        return jnp.sin(y[:3]).sum(), after["batch_stats"]
+
+    params = jax.tree.map(lambda p: p + np.linspace(0.1, 1, 4), start["params"])
+    expected, _ = jax.grad(loss, (0, 1), has_aux=True)(params, x[:3])
+    with nn.intercept_methods(functools.partial(layers.train_batch_norm, jnp.arange(6) < 3)):
+        got, after = jax.grad(loss, (0, 1), has_aux=True)(params, x)
+    assert_close(flat(got), np.r_[flat(expected), np.zeros(x[3:].size)])
+    assert_close(after["mean"], 0.1 * real.mean(0))
+    assert_close(after["var"], 0.9 + 0.1 * real.var(0, ddof=kind is layers.BatchNorm))
 
 
 class Function(nn.Module):
@@ -68,6 +78,7 @@ LAYERS = {
     "three axes": (nn.Conv(3, (2, 3, 2)), (2, 4, 5, 6, 2)),
     "lax.conv": (Function(channels_first), IMAGES),
     "max pool": (Function(lambda x: nn.max_pool(nn.relu(x), (2, 2), (2, 2))), IMAGES),
+    "tiling pool": (Function(lambda x: nn.max_pool(nn.relu(x), (3, 2), (3, 2))), (6, 9, 8, 5)),
     "overlapping pool": (Function(lambda x: nn.max_pool(x - 9, (3, 3), (2, 2), "SAME")), IMAGES),
     "average pool": (Function(lambda x: nn.avg_pool(x, (3, 2), padding="SAME")), IMAGES),
     "batch norm": (nn.BatchNorm(use_running_average=False), IMAGES),

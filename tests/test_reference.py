@@ -15,6 +15,7 @@ FILE = Path(os.environ.get("FLJAX_VECTORS", DEFAULT))
 ARRAYS = ("weights", "center", "root", "history", "alpha", "beta", "global_model")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FILE.is_file(), reason="set FLJAX_VECTORS to the reference vectors")
 def test_every_reference_case(subtests):
     vectors = json.loads(FILE.read_text())

@@ -121,6 +121,7 @@ def test_buffers_decide_nothing(rule):
     assert_same(got._replace(buffers=expected.buffers), expected)
 
 
+@pytest.mark.slow
 def test_blocks_and_devices_change_only_rounding(rule, monkeypatch):
     monkeypatch.setattr(matrix, "_CPU_CELLS", 1)
     everywhere = NamedSharding(Mesh(np.array(jax.devices()[:3]), ("devices",)), PartitionSpec())
@@ -133,6 +134,7 @@ def test_blocks_and_devices_change_only_rounding(rule, monkeypatch):
     assert_same(jax.device_get(got), outcome(rule, **changes)[0])
 
 
+@pytest.mark.slow
 def test_the_one_shot_call_works_under_jit_and_vmap(rule):
     call = functools.partial(get(rule), root=ROOT, global_model=MODEL)
     batch = np.stack([ROWS, np.where(np.arange(SLOTS)[:, None] == 1, np.nan, 2 * ROWS[::-1])])

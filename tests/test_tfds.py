@@ -30,6 +30,7 @@ def only_loopback(monkeypatch, tmp_path):
         return look_up(host, *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", checked)
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("FLJAX_CACHE", str(tmp_path / "cache"))
 
@@ -117,8 +118,7 @@ def test_tfds_knows_the_files_that_the_readers_expect(name):
     assert sorted(names) in (sorted(f"{name}.gz" for name in IDX_NAMES), [archive])
 
 
-def test_any_set_that_tfds_has_prepared_is_read(tmp_path, monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+def test_any_set_that_tfds_has_prepared_is_read():
     with pytest.raises(ValueError, match=r"has not prepared kmnist.*tensorflow-cpu"):
         data.load("kmnist")
     builder = tfds.builder("kmnist", file_format="array_record")

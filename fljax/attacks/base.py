@@ -87,4 +87,4 @@ def as_function(crafted: Crafted) -> Callable[[jax.Array], jax.Array]:
     if callable(crafted):
         return crafted
     rows = jnp.atleast_2d(crafted)
-    return lambda row: rows[row % len(rows)]
+    return lambda row: rows[row] if len(rows) > 1 else rows[0]

@@ -66,7 +66,7 @@ class Oblivion(Attack, name="oblivion"):
     def craft(self, key: jax.Array, state: Any, view: View) -> tuple[Crafted, Any]:
         assert isinstance(self.base, Perturbing)
         pool, (beta, xi) = Pool(view), self._history_weights(state, view)
-        centre, priority = beta * state["centre"] + (1 - beta) * pool.mean, jnp.float32(1)
+        centre, priority = beta * state["centre"] + (1 - beta) * pool.mean, None
         if self.prioritize:
             state = state | self._ranked(key, state, view)
             priority = jnp.where(state["important"], self.high, self.low)

@@ -119,13 +119,15 @@ def _step(
     if rule is not None and attack.probes_rule:
         empty = dataclasses.replace(context, mask=None).updates(jnp.zeros(shape))
         probe = Probe.of(rule, rule.init(setup), probe_key, empty)
+    updates = context.updates(rows)
     view = View.of(
-        context.updates(rows),
+        updates,
         jnp.full(len(rows), attack.knowledge == "own"),
         attack.knowledge,
         seats=jnp.arange(setup.clients_per_round) < attackers,
         rule=probe,
     )
+    view = dataclasses.replace(view, rows=updates.rows)  # None is hidden, which saves a copy.
     crafted, after = attack.craft(key, state, view)
     # With no finite row to start from, nothing is sent and nothing is learnt.
     outcome = (as_function(crafted)(jnp.argmax(view.pool)), after)

@@ -22,13 +22,13 @@ class Perturbing(PoolAttack, abc.ABC):
 
     @abc.abstractmethod
     def perturb(
-        self, view: View, pool: Pool, centre: jax.Array, priority: Any
+        self, view: View, pool: Pool, centre: jax.Array, priority: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns the update and γ, with the direction multiplied by `priority`."""
+        """Returns the update and γ, with the direction multiplied by any `priority`."""
 
     def craft(self, key: jax.Array, state: Any, view: View) -> tuple[Crafted, Any]:
         pool = Pool(view)
-        update, gamma = self.perturb(view, pool, pool.mean, 1)
+        update, gamma = self.perturb(view, pool, pool.mean, None)
         return update, {"gamma": gamma}
 
 
@@ -49,10 +49,11 @@ class LIE(Perturbing, name="lie"):
         require((self.f or 0) <= clients, f"lie's f={self.f} is more than n={clients}.")
 
     def perturb(
-        self, view: View, pool: Pool, centre: jax.Array, priority: Any
+        self, view: View, pool: Pool, centre: jax.Array, priority: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
         z = self._z(self.n or len(view.seats), self.f or view.seats.sum())
-        return centre + z * priority * pool.std, jnp.where(pool.count > 1, z, 0)
+        direction = pool.std if priority is None else priority * pool.std
+        return centre + z * direction, jnp.where(pool.count > 1, z, 0)
 
     def _z(self, clients: int, attackers: Any) -> Any:
         if self.z is not None:
@@ -70,16 +71,18 @@ class MinMax(Perturbing, name="min_max"):
     perturbation: Perturbation = "unit"
 
     def perturb(
-        self, view: View, pool: Pool, centre: jax.Array, priority: Any
+        self, view: View, pool: Pool, centre: jax.Array, priority: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        centres, mask, squared_radius = self._balls(pool)
-        ray = Ray.past(centres, centre, priority * pool.perturbation(self.perturbation, centre))
-        distance = jnp.where(pool.count > 1, ray.farthest(squared_radius, mask), 0)
+        direction = pool.perturbation(self.perturbation, centre)
+        direction = direction if priority is None else direction.map(jnp.multiply, priority)
+        ray, distance = self._reach(pool, centre, direction)
+        distance = jnp.where(pool.count > 1, distance, 0)
         return ray.at(distance), ray.gamma(distance)
 
-    def _balls(self, pool: Pool) -> tuple[Matrix, jax.Array, jax.Array]:
-        """The constraint, as balls of one radius in which the update must lie."""
-        return pool.rows, pool.mask, pool.squared_diameter
+    def _reach(self, pool: Pool, centre: jax.Array, direction: Matrix) -> tuple[Ray, jax.Array]:
+        """The ray, and how far along it the constraint holds."""
+        ray = Ray.past(pool.rows, centre, direction)
+        return ray, ray.farthest(ray.squared_diameter(pool.mask), pool.mask)
 
 
 class MinSum(MinMax, name="min_sum"):
@@ -87,8 +90,9 @@ class MinSum(MinMax, name="min_sum"):
 
     bound: Literal["min", "max"] = "min"  # Which of them: the most central, or the least.
 
-    def _balls(self, pool: Pool) -> tuple[Matrix, jax.Array, jax.Array]:
+    def _reach(self, pool: Pool, centre: jax.Array, direction: Matrix) -> tuple[Ray, jax.Array]:
         # A sum of squared distances to the rows depends only on the distance to their mean.
         distances = jnp.where(pool.mask, squared_distances_to(pool.rows, pool.mean), jnp.nan)
         radius = jnp.nanmin(distances) if self.bound == "min" else jnp.nanmax(distances)
-        return Matrix.of(pool.mean[None]), jnp.ones(1, bool), radius
+        ray = Ray.past(Matrix.of(pool.mean).map(lambda mean: mean[None]), centre, direction)
+        return ray, ray.farthest(radius, jnp.ones(1, bool))

@@ -21,15 +21,20 @@ class Ray(NamedTuple):
     length: jax.Array  # Of the direction. t is a distance, which keeps its squares in range.
     start: jax.Array  # [n]; the squared distances at t = 0.
     slope: jax.Array  # [n]; ⟨origin − row, unit⟩.
+    products: jax.Array  # [n, n]; of the rows less the origin. They come from the same pass.
 
     @classmethod
-    def past(cls, rows: Matrix, origin: jax.Array, direction: jax.Array) -> "Ray":
-        def sums(rows: jax.Array, origin: jax.Array, direction: jax.Array) -> Any:
-            return jnp.square(origin - rows).sum(axis=1), matmul(origin - rows, direction)
+    def past(cls, rows: Matrix, origin: jax.Array, direction: Matrix) -> "Ray":
+        """`direction` is a recipe for `[d]`, as storing it would cost more than computing it."""
 
-        start, products = rows.summed(sums, origin, direction)
-        length = jnp.linalg.norm(direction)
-        return cls(origin, direction, length, start, ratio(products, length))
+        def sums(rows: jax.Array, origin: jax.Array, direction: jax.Array) -> Any:
+            offsets = origin - rows
+            squares = (jnp.square(x).sum(axis=-1) for x in (offsets, direction))
+            return *squares, matmul(offsets, direction), matmul(offsets, offsets.T)
+
+        start, squared_length, along, products = rows.summed(sums, origin, direction)
+        length = jnp.sqrt(squared_length)
+        return cls(origin, direction.dense(), length, start, ratio(along, length), products)
 
     def gamma(self, t: Any) -> jax.Array:
         """The multiple of the direction that goes this far."""
@@ -40,6 +45,11 @@ class Ray(NamedTuple):
 
     def squared_distances(self, t: Any) -> jax.Array:
         return jnp.maximum(self.start + t * (2 * self.slope + t), 0)
+
+    def squared_diameter(self, mask: jax.Array) -> jax.Array:
+        """The largest squared distance among these rows. The origin must lie near them."""
+        own = jnp.diagonal(self.products)
+        return (own[:, None] + own - 2 * self.products).max(where=mask[:, None] & mask, initial=0)
 
     def farthest(self, squared_radius: jax.Array, mask: jax.Array) -> jax.Array:
         """The largest t ≥ 0 within this radius of every row of `mask`, or 0 if there is none."""
@@ -62,11 +72,12 @@ class Pool:
         self.std = self.rows.per_column(deviation, self.mean)
         centre = geometry.typical_row(view.squared_norms, self.mask)
         self.squared_distances = geometry.squared_distances(self.rows, centre)
-        pairs = self.mask[:, None] & self.mask
-        self.squared_diameter = self.squared_distances.max(where=pairs, initial=0)
 
-    def perturbation(self, kind: Perturbation, centre: jax.Array) -> jax.Array:
+    def perturbation(self, kind: Perturbation, centre: jax.Array) -> Matrix:
         """The directions of Shejwalkar and Houmansadr, 2021."""
         if kind == "unit":
-            return -geometry.unit(centre)
-        return -jnp.sign(centre) if kind == "sign" else -self.std
+            factor = -ratio(1, jnp.linalg.norm(centre))
+            return Matrix.of(centre).map(lambda centre: factor * centre)
+        if kind == "sign":
+            return Matrix.of(centre).map(lambda centre: -jnp.sign(centre))
+        return Matrix.of(self.std).map(jnp.negative)

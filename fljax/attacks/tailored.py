@@ -45,7 +45,7 @@ def _farthest_selected(mock: Mock, ray: Ray, rule: Selector) -> jax.Array:
         works = mock.is_selected(rule, ray.squared_distances(trial))
         return jnp.where(works, trial, best), trial + jnp.where(works, step, -step), step / 2
 
-    first = 5 * jnp.sqrt(mock.pool.squared_diameter)
+    first = 5 * jnp.sqrt(ray.squared_diameter(mock.pool.mask))
     return jax.lax.fori_loop(0, _BISECTIONS, bisect, (0 * first, first, first / 2))[0]
 
 
@@ -53,7 +53,7 @@ def _most_disruptive(mock: Mock, ray: Ray) -> jax.Array:
     def shift(distance: jax.Array) -> jax.Array:
         return jnp.linalg.norm(mock.aggregate(ray.at(distance)).params - ray.origin)
 
-    distances = 2.0 ** jnp.arange(-6, 7) * jnp.sqrt(mock.pool.squared_diameter)
+    distances = 2.0 ** jnp.arange(-6, 7) * jnp.sqrt(ray.squared_diameter(mock.pool.mask))
     shifts = jax.lax.map(shift, distances)
     return distances[jnp.argmax(shifts >= 0.999 * shifts.max())]
 
@@ -67,7 +67,7 @@ class FangKrum(PoolAttack, name="fang_krum"):
     def craft(self, key: jax.Array, state: Any, view: View) -> tuple[Crafted, Any]:
         mock = Mock.of(view)
         pool = mock.pool
-        ray = Ray.past(pool.rows, jnp.zeros_like(pool.mean), -jnp.sign(pool.mean))
+        ray = Ray.past(pool.rows, jnp.zeros_like(pool.mean), pool.perturbation("sign", pool.mean))
 
         def is_too_long(scale: jax.Array) -> jax.Array:
             picked = mock.is_selected(Krum(), ray.squared_distances(scale * ray.length))

@@ -14,7 +14,7 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fljax.kernels.layout import on_cpu
-from fljax.kernels.rows import padded, put, take
+from fljax.kernels.rows import padded, put, put_one, take
 from fljax.values import require
 
 Program = Callable[[Any, Any], Any]
@@ -152,7 +152,7 @@ class Placement:
 
         def run_chunk(index: jax.Array, results: Any) -> Any:
             if size == 1:  # Without `vmap`, loops and branches stay as cheap as they are written.
-                return put(results, first + index, program(take(clients, first + index)))
+                return put_one(results, first + index, program(take(clients, first + index)))
             places = first + index * size + jnp.arange(size)
             outputs = jax.vmap(program)(take(clients, jnp.minimum(places, end - 1)))
             return put(results, jnp.where(places < end, places, share), outputs)

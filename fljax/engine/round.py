@@ -23,7 +23,8 @@ from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose
 from fljax.engine.schedules import sample
 from fljax.engine.state import State, server_view, settled
-from fljax.kernels.rows import put, take
+from fljax.kernels.layout import unfused
+from fljax.kernels.rows import put, put_one, take
 from fljax.models import Weights
 from fljax.models.adapter import clamp_variances
 from fljax.training import Client, ClientData, Trainer
@@ -205,7 +206,7 @@ def _craft(
         update_of, seats = as_function(crafted), jnp.argsort(~attacking)
 
         def send(index: jax.Array, rows: jax.Array) -> jax.Array:
-            return plan.placement.by_columns(rows.at[seats[index]].set(update_of(seats[index])))
+            return plan.placement.by_columns(put_one(rows, seats[index], update_of(seats[index])))
 
         return jax.lax.fori_loop(0, attacking.sum(), send, trained), after
 
@@ -241,7 +242,12 @@ def _with_flat_params(state: State, hook: Callable[..., jax.Array], purpose: Pur
 
 
 def _flat(weights: Weights) -> Weights:
-    return Weights(*(ravel_pytree(part)[0].astype(jnp.float32) for part in weights))
+    def join(part: Any) -> jax.Array:
+        leaves = [leaf.ravel().astype(jnp.float32) for leaf in jax.tree.leaves(part)]
+        # Fused with the reshapes, joining takes longer than a small model's training.
+        return unfused(jnp.concatenate, leaves) if leaves else jnp.zeros(0)
+
+    return Weights(*map(join, weights))
 
 
 def _flat_change(local: Weights, start: Weights) -> Weights:

@@ -31,9 +31,11 @@ def typical_row(squared_norms: jax.Array, mask: jax.Array) -> jax.Array:
 
 def gram(rows: Matrix, centre: jax.Array | None = None) -> jax.Array:
     """The exactly symmetric `[n, n]` of inner products, after subtracting the row `centre`."""
+    # A product picks the row several times faster than an index does.
+    is_centre = centre is not None and (jnp.arange(len(rows.dense())) == centre).astype(float)
 
     def products(block: jax.Array) -> jax.Array:
-        block = block if centre is None else block - block[centre]
+        block = block if centre is None else block - matmul(is_centre, block)
         return matmul(block, block.T)
 
     total = rows.summed(products)

@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
+
+_R = TypeVar("_R")
 
 
 def on_cpu() -> bool:
@@ -14,8 +17,8 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def unfused(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """Runs `function` as a loop of its own. Use it inside a custom VJP only.
+def unfused(function: Callable[..., _R], *arrays: Any) -> _R:
+    """Runs `function` as a loop of its own. Keep it out of what is differentiated.
 
     On a CPU, XLA fuses the reshape before a matrix product into the loop that feeds it. The
     index arithmetic then stops vectorisation, which makes that loop several times slower.

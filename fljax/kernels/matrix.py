@@ -47,14 +47,19 @@ class Matrix:
         """With zeros in the rows where `mask` is false."""
         return dataclasses.replace(self, kept=mask if self.kept is None else self.kept & mask)
 
-    def map(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> Self:
-        """`function(rows, *arrays)`, which must treat columns independently. It runs when read."""
-        own = len(self._sources)
+    def map(self, function: Callable[..., jax.Array], *others: Any) -> Self:
+        """`function(rows, *others)`, which must treat columns independently. It runs when read.
+
+        Args:
+            others: Arrays or matrices, each `[..., d]`.
+        """
+        parts = [self, *map(self.of, others)]
 
         def read(*blocks: jax.Array) -> jax.Array:
-            return function(self._block(*blocks[:own]), *blocks[own:])
+            left = iter(blocks)
+            return function(*(part._block(*(next(left) for _ in part._sources)) for part in parts))
 
-        return type(self)((*self._sources, *arrays), read)
+        return type(self)(tuple(source for part in parts for source in part._sources), read)
 
     def dense(self) -> jax.Array:
         """The whole matrix. XLA leaves it out of a program that does not use it."""
@@ -76,13 +81,12 @@ class Matrix:
         return self.columns(np.sort(places * self.width).astype(np.int32))
 
     def per_column(
-        self, function: Callable[..., jax.Array], *arrays: jax.Array, cells: int | None = None
+        self, function: Callable[..., jax.Array], *others: Any, cells: int | None = None
     ) -> jax.Array:
         """Computes what `map` describes, `[..., d]`, on about `cells` values at a time."""
-        loop = functools.partial(
-            _join_blocks, self.map(function, *arrays)._block, self._block_width(cells)
-        )
-        return _on_devices(loop, (*self._sources, *arrays), summed=False)
+        mapped = self.map(function, *others)
+        loop = functools.partial(_join_blocks, mapped._block, self._block_width(cells))
+        return _on_devices(loop, mapped._sources, summed=False)
 
     def per_column_fused(self, function: Callable[[jax.Array], jax.Array]) -> jax.Array:
         """`per_column` for a function that needs no temporary, and skips masked rows by itself."""
@@ -90,12 +94,11 @@ class Matrix:
             return self.per_column(function)
         return _on_devices(function, self._sources, summed=False)
 
-    def summed(self, function: Callable[..., Any], *arrays: jax.Array) -> Any:
-        """Adds up `function(rows, *arrays)` over the blocks. Columns of zeros must add nothing."""
-        loop = functools.partial(
-            _add_blocks, self.map(function, *arrays)._block, self._block_width(None)
-        )
-        return _on_devices(loop, (*self._sources, *arrays), summed=True)
+    def summed(self, function: Callable[..., Any], *others: Any) -> Any:
+        """Adds up `function(rows, *others)` over the blocks. Columns of zeros must add nothing."""
+        mapped = self.map(function, *others)
+        loop = functools.partial(_add_blocks, mapped._block, self._block_width(None))
+        return _on_devices(loop, mapped._sources, summed=True)
 
     def combine(self, coefficients: jax.Array) -> jax.Array:
         """`coefficients @ rows`."""

@@ -18,6 +18,15 @@ def put(rows: Any, index: Any, values: Any) -> Any:
     return jax.tree.map(lambda x, new: x.at[index].set(new, mode="drop"), rows, values)
 
 
+def put_one(rows: Any, index: Any, values: Any) -> Any:
+    """`put` for one index that is in range. XLA does this in place, and a scatter not always."""
+    return jax.tree.map(
+        lambda x, new: jax.lax.dynamic_update_index_in_dim(x, jnp.asarray(new, x.dtype), index, 0),
+        rows,
+        values,
+    )
+
+
 def select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     """Takes each row from `chosen` where `condition` holds, and from `other` elsewhere."""
 

@@ -6,6 +6,8 @@ A gather's own gradient is a scatter, which is slow on a CPU. Its transpose here
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +53,12 @@ class Windows:
     def counts(self) -> Ints:
         """The number of windows along each axis."""
         return tuple(len(table) for table in self._by_axis)
+
+    @property
+    def tile(self) -> bool:
+        """Whether the windows cover the input exactly once."""
+        pairs = zip(self._by_axis, self.space, strict=True)
+        return all(np.array_equal(table.ravel(), np.arange(length)) for table, length in pairs)
 
     def rows(self, batch: int) -> np.ndarray:
         """`[batch · windows, taps]`: indices into `[batch · space]`, or −1 on padding."""
@@ -105,20 +113,48 @@ def max_pool(x: jax.Array, windows: Windows) -> jax.Array:
 
 
 def _max_forward(x: jax.Array, windows: Windows) -> tuple[jax.Array, jax.Array]:
-    taps = _taps(x, windows, -np.inf)
-    largest = functools.reduce(jnp.maximum, taps)
-    winner = jnp.zeros(largest.shape, np.min_scalar_type(len(taps)))
+    def reduce(function: Callable[..., jax.Array], *more: jax.Array) -> jax.Array:
+        if not windows.tile:
+            return function(list(_taps(x, windows, -np.inf)), *more)
+
+        def on_slices(flat: jax.Array, *more: jax.Array) -> jax.Array:
+            split = flat.reshape(len(x), *_interleave(windows.counts, windows.size), -1)
+            whole = [slice(None)] * len(windows.size)
+            taps = np.ndindex(*windows.size)
+            return function([split[:, *_interleave(whole, tap)] for tap in taps], *more)
+
+        return unfused(on_slices, x.reshape(-1, x.shape[-1]), *more)
+
+    largest = reduce(functools.partial(functools.reduce, jnp.maximum))
+    return largest.reshape(len(x), *windows.counts, -1), reduce(_first_equal, largest)
+
+
+def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]
+
+
+def _first_equal(taps: list[jax.Array], value: jax.Array) -> jax.Array:
+    first = jnp.zeros(value.shape, np.min_scalar_type(len(taps)))
     for tap in reversed(range(len(taps))):
-        winner = jnp.where(taps[tap] == largest, tap, winner)
-    return largest.reshape(len(x), *windows.counts, -1), winner
+        first = jnp.where(taps[tap] == value, tap, first)
+    return first
 
 
 def _max_backward(windows: Windows, winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
-    def spread(winner: jax.Array, grad: jax.Array) -> jax.Array:
-        taps = jnp.arange(math.prod(windows.size), dtype=winner.dtype)[:, None, None]
-        return jnp.where(winner == taps, grad, 0)
+    taps, ones = np.arange(math.prod(windows.size), dtype=winner.dtype), [1] * len(windows.size)
+    if windows.tile:  # Each tap's axes go beside those of its window, as in the input.
+        shape = (len(grad), *_interleave(windows.counts, ones), -1)
+        taps = taps.reshape(*_interleave(ones, windows.size), 1)
+    else:
+        shape, taps = winner.shape, taps[:, None, None]
 
-    return (_untap(unfused(spread, winner, grad.reshape(winner.shape)), windows, len(grad)),)
+    def spread(winner: jax.Array, grad: jax.Array) -> jax.Array:
+        return jnp.where(winner.reshape(shape) == taps, grad.reshape(shape), 0)
+
+    grads = unfused(spread, winner, grad.reshape(winner.shape))
+    if windows.tile:
+        return (grads.reshape(len(grad), *windows.space, -1),)
+    return (_untap(grads, windows, len(grad)),)
 
 
 max_pool.defvjp(_max_forward, _max_backward)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from fljax import components, spelling
 from fljax.kernels.rewrite import with_fast_kernels
 from fljax.models.builtin import MODELS, default_model
+from fljax.models.layers import train_batch_norm
 from fljax.values import SettingError, conform, require
 
 Params = Any
@@ -118,7 +119,7 @@ class Model:
         self, key: jax.Array, weights: Weights, inputs: jax.Array, mask: jax.Array
     ) -> tuple[jax.Array, Any]:
         """Returns logits and new buffers. BatchNorm ignores the rows where `mask` is false."""
-        with nn.intercept_methods(functools.partial(_mask_batch_norm, mask)):
+        with nn.intercept_methods(functools.partial(train_batch_norm, mask)):
             return self._apply(
                 weights,
                 inputs,
@@ -165,12 +166,3 @@ def _module(value: Any, num_classes: int) -> nn.Module:
         value = components.construct(value, arguments)
     require(isinstance(value, nn.Module), f"The model must be a name or a linen module: {value!r}.")
     return value
-
-
-def _mask_batch_norm(
-    mask: jax.Array, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
-) -> Any:
-    if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
-        x = args[0] if args else kwargs["x"]
-        kwargs = {"mask": mask.reshape(-1, *[1] * (x.ndim - 1)), **kwargs}
-    return method(*args, **kwargs)

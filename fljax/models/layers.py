@@ -1,6 +1,7 @@
 """The layers of the built-in models, which start and normalise as PyTorch's do."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fljax.kernels.convolution import conv_relu_pool
+from fljax.kernels.normalization import batch_norm
 
 Norm = Literal["batch", "group"]
 _GROUPS = 2  # As in Hsieh et al., 2020, who proposed GroupNorm for skewed clients.
@@ -38,27 +40,43 @@ def normalize(x: jax.Array, kind: Norm, train: bool) -> jax.Array:
 
 
 class BatchNorm(nn.BatchNorm):
-    """Over the last axis. Unlike linen's, its running variance is the unbiased one."""
+    """Under `train_batch_norm`, its running variance is the unbiased one, unlike linen's."""
 
-    @nn.compact
-    def __call__(self, x: jax.Array, *_: Any, mask: jax.Array | None = None) -> jax.Array:
-        shape = x.shape[-1:]
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
-        variance = self.variable("batch_stats", "var", jnp.ones, shape)
-        scale = self.param("scale", nn.initializers.ones, shape)
-        bias = self.param("bias", nn.initializers.zeros, shape)
-        centre, spread = mean.value, variance.value
-        if not self.use_running_average:
-            rows = x.reshape(-1, *shape)
-            real = jnp.broadcast_to(True if mask is None else mask, (*x.shape[:-1], 1)).ravel()
-            count = real.sum()
-            centre = real / count @ rows
-            spread = real / count @ jnp.square(rows - centre)
-            unbiased = spread * count / jnp.maximum(count - 1, 1)
-            mean.value = self.momentum * mean.value + (1 - self.momentum) * centre
-            variance.value = self.momentum * variance.value + (1 - self.momentum) * unbiased
-        factor = scale * jax.lax.rsqrt(spread + self.epsilon)
-        return x * factor + (bias - centre * factor)
+
+def train_batch_norm(
+    mask: jax.Array, method: Callable[..., Any], args: Any, kwargs: Any, context: Any
+) -> Any:
+    """An interceptor under which every BatchNorm ignores the samples where `mask` is false."""
+    layer = context.module
+    if not isinstance(layer, nn.BatchNorm) or context.method_name != "__call__":
+        return method(*args, **kwargs)
+    given = dict(zip(("x", "use_running_average"), args, strict=False)) | kwargs
+    x = given["x"]
+    mask = mask.reshape(-1, *[1] * (x.ndim - 1))
+    if not _is_ordinary(layer, given):
+        return method(*args, **{"mask": mask, **kwargs})
+
+    real = jnp.broadcast_to(mask, (*x.shape[:-1], 1)).ravel()
+    count, params = real.sum(), layer.variables["params"]
+    y, mean, variance = batch_norm(
+        x.reshape(len(real), -1), real / count, params["scale"], params["bias"], layer.epsilon
+    )
+    variance *= count / jnp.maximum(count - 1, 1) if isinstance(layer, BatchNorm) else 1
+    for name, value in (("mean", mean), ("var", variance)):
+        running = layer.momentum * layer.get_variable("batch_stats", name)
+        layer.put_variable("batch_stats", name, running + (1 - layer.momentum) * value)
+    return y.reshape(x.shape)
+
+
+def _is_ordinary(layer: nn.BatchNorm, given: dict[str, Any]) -> bool:
+    """Whether `batch_norm` does what this call would."""
+    return (
+        type(layer) in (nn.BatchNorm, BatchNorm)
+        and {layer.use_running_average, given.get("use_running_average")} == {False, None}
+        and (layer.axis, layer.axis_name, layer.use_scale, layer.use_bias) == (-1, None, True, True)
+        and given.get("mask") is None
+        and given["x"].dtype == layer.param_dtype == (layer.dtype or jnp.float32) == jnp.float32
+    )
 
 
 class ConvPool(nn.Module):
