@@ -143,7 +143,7 @@ def _numbers(chunk: pd.DataFrame, titles: list[str], decimal: str) -> np.ndarray
             cells = cells.str.replace(".", "?").str.replace(",", ".")
         parsed[column] = pd.to_numeric(cells, errors="coerce")
     with np.errstate(over="ignore"):
-        values = parsed.to_numpy(np.float32)
+        values = np.ascontiguousarray(parsed.to_numpy(np.float32))
     if not (finite := np.isfinite(values)).all():
         place = np.argwhere(~finite)[0][1]
         column = chunk.columns[place]
