@@ -56,3 +56,11 @@ def test_a_built_wheel_works_outside_the_checkout(tmp_path):
     call(tmp_path / "env/bin/fljax", "run", *flags, cwd=tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()
     assert summary(folder)["status"] == "finished" and (folder / "report.html").exists()
+
+
+def test_the_mlp_learns_a_generated_file_of_purchases_size(tmp_path):
+    file = tmp_path / "dataset_purchase"
+    call(sys.executable, "-m", "benchmarks.generate", "--kind=purchase", f"--out={file}", cwd=ROOT)
+    flags = ["--partition=iid", "--clients=1000", "--batch_size=10", "--rounds=8", "--eval_every=8"]
+    call(sys.executable, "-m", "fljax", "run", f"--data={file}", *flags, f"--out={tmp_path / 'a'}")
+    assert summary(tmp_path / "a")["accuracy"] > 0.9

@@ -1,4 +1,6 @@
-"""Writes `byzfl_outputs.json`. Run `.venv-torch/bin/python -m tests.record_byzfl`.
+"""Writes `tests/byzfl_outputs.json`.
+
+Run `.venv-torch/bin/python -m benchmarks.record_byzfl`.
 
 ByzFL estimates the top eigenvector in CAF and SMEA by one power step from a random start, so its
 output is random. For these records that one constant is raised until the estimate converges.
@@ -32,4 +34,4 @@ record = {
     "inputs": {name: x.tolist() for name, x in inputs.items()},
     "cases": cases,
 }
-Path(__file__).with_name("byzfl_outputs.json").write_text(json.dumps(record) + "\n")
+(Path(__file__).parents[1] / "tests/byzfl_outputs.json").write_text(json.dumps(record) + "\n")
