@@ -83,6 +83,6 @@ def test_a_confidence_equal_to_the_threshold_is_accepted():
 def test_a_trigger_that_changes_nothing_is_refused(tiny, digits):
     x, y, x_test, y_test = digits
     white = (255 - x, y, 255 - x_test, y_test)
-    with pytest.raises(ValueError, match="already have the value 1 there"):
-        run(tiny(data=white, attack="dba(row=0, col=0)"))
+    with pytest.raises(ValueError, match=r"already have the value 1\.0 there"):
+        run(tiny(data=white, attack="dba(value=1)"))
     assert run(tiny(data=white, attack="dba(value=0)", rounds=1)).summary["status"] == "finished"

@@ -95,8 +95,8 @@ def refusal(capsys, *arguments):
         ("--client_optimizer=adam(lr=1)", "no argument 'lr'"),
         ("--client_optimizer=adam(learning_rate=1)", "client_lr or server_lr"),
         ("--server_optimizer=adam(b1=high)", "adam(b1='high') fails"),
-        ("--data=absent", "'absent' is not a folder"),
-        ("--data=", "is not a folder"),
+        ("--data=absent", "'absent' is not a file, a folder or a name"),
+        ("--data=", "is not a file, a folder or a name"),
         ("--data=.", "holds no IDX files"),
     ],
 )

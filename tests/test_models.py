@@ -12,6 +12,7 @@ from helpers import assert_close, first_round, flat, run
 from fljax.kernels import general_conv
 from fljax.kernels.rewrite import with_fast_kernels
 from fljax.models import Model, layers
+from fljax.training import cross_entropy
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,28 @@ def test_an_own_model_takes_the_same_round_with_and_without_the_fast_kernels(tin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["lenet5", "mlp", "resnet18", "vgg11", "resnet18(norm=group)"])
+def test_group_norm_gives_xlas_gradient_through_a_whole_model():
+    model = Model.resolve("resnet18(norm=group)", (16, 16, 3), 10)
+    weights, x = (
+        jax.jit(model.init)(jax.random.key(0)),
+        jax.random.uniform(jax.random.key(1), (4, 16, 16, 3)),
+    )
+
+    def gradient(logits):
+        return flat(
+            jax.jit(jax.grad(lambda p: cross_entropy(logits(p), jnp.arange(4)).sum()))(
+                weights.params
+            )
+        )
+
+    fast = gradient(lambda params: model.logits(weights._replace(params=params), x))
+    exact = gradient(lambda params: model.module.apply({"params": params}, x, False))
+    # A ReLU that rounding switches changes single entries, so compare the whole.
+    assert np.linalg.norm(fast - exact) < 1e-2 * np.linalg.norm(exact)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["lenet5", "mlp", "resnet18", "vgg11"])
 def test_each_model_learns_digits(tiny, model):
     settings = {"partition": "iid", "clients": 2, "clients_per_round": 2, "client_lr": 0.02}
     result = run(tiny(model=model, local_epochs=2, rounds=5, eval_every=5, **settings))

@@ -34,13 +34,17 @@ def _take(x: jax.Array, rows: np.ndarray) -> jax.Array:
 
 
 def _unfused_linear(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    transpose = jax.linear_transpose(function, jax.typeof(x))
+    like = jax.typeof(x)
 
     @jax.custom_vjp
     def move(x: jax.Array) -> jax.Array:
         return unfused(function, x)
 
-    move.defvjp(lambda x: (move(x), None), lambda _, g: (unfused(lambda g: transpose(g)[0], g),))
+    def move_back(grad: jax.Array) -> jax.Array:
+        # Traced only now: the forward pass's trace may have ended, and its constants with it.
+        return jax.linear_transpose(function, like)(grad)[0]
+
+    move.defvjp(lambda x: (move(x), None), lambda _, grad: (unfused(move_back, grad),))
     return move(x)
 
 
