@@ -47,7 +47,7 @@ def test_the_files_agree_with_each_other_and_with_the_result(tiny, tmp_path):
         assert f"{100 * summary[name]:.2f} %" in report
 
     sources = re.findall(r'(?:src|href)="([^;"]*)', report)
-    assert sorted(sources) == ["data:image/png"] * 11 + ["data:image/svg+xml"] * 2
+    assert sorted(sources) == ["data:image/png"] * 11 + ["data:image/svg+xml"] * 3
 
 
 def test_users_text_stays_text_in_the_report(tiny, digits, tmp_path):

@@ -12,7 +12,7 @@ from helpers import assert_close
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fljax
-from fljax.aggregators import Aggregator, Tolerant, Updates, get
+from fljax.aggregators import Aggregator, Bulyan, Tolerant, Updates, get
 from fljax.components import Setup
 from fljax.kernels import matrix
 
@@ -111,6 +111,8 @@ def test_one_row_or_copies_of_it_give_a_multiple_of_it(rule, mask):
 def test_the_order_of_rows_does_not_matter(rule):
     if "bucketing" in rule.spell():
         pytest.skip("its groups are a random draw over the places")
+    if rule == Bulyan():
+        pytest.skip("below f = 3 its last pick is always a tie; test_rules.py permutes 13 rows")
     order = np.r_[0, 1 + np.random.default_rng(2).permutation(SLOTS - 1)]  # MoNNA trusts row 0.
     assert_same(outcome(rule)[0], outcome(rule, order)[0], order)
 

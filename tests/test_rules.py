@@ -103,6 +103,10 @@ def test_ties_go_to_the_lowest_row():
     assert get("meamed(f=1)")(x) == 0  # 5 and −3 are equally far, and the lower side counts.
 
 
+def test_bulyan_without_ties_does_not_depend_on_the_order():
+    assert_close(get("bulyan(f=3)")(X[::-1]), get("bulyan(f=3)")(X))
+
+
 def test_a_coordinate_rule_reports_each_rows_mean_coefficient():
     x = np.array([[0.0, 0], [1, 0], [2, 0], [9, 0]])
     weights = get("median").step(x)[0].weight
