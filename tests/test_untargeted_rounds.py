@@ -28,6 +28,13 @@ ATTACKS += ["adaptive(knowledge=honest)", "fang_trim(knowledge=honest)"]
 QUICK = ("bulyan", "afa", "adaptive", "oblivion(importance=fisher)")
 
 
+@pytest.fixture(autouse=True)
+def release_each_round():
+    """No two tests here share a program, and together they come near the limit of mappings."""
+    yield
+    jax.clear_caches()
+
+
 def mostly_slow(names):
     return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
 
