@@ -71,6 +71,14 @@ def by_split(
     return train or [], test or []
 
 
+def one_per_split(files: Sequence[Path], root: Path) -> list[Path]:
+    """The training file, and then any test file, of a format that keeps a split in one file."""
+    splits = list(filter(None, by_split(files, lambda file: file.relative_to(root).parts)))
+    for split in splits:
+        require(len(split) == 1, f"It holds {split[0].name} and {split[-1].name}. Give one.")
+    return [file for (file,) in splits]
+
+
 def assemble(train: Part, test: Part | None, source: str, *, renumber: bool = False) -> Dataset:
     """Checks the parts, and holds out a test split if there is none.
 

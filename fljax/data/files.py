@@ -58,11 +58,12 @@ def _read(path: Path, label: str, *, nested: bool = False) -> Dataset:
     files = [file for file, _ in listing]
     if len(files) == 1 and archives.matches(files[0]):
         return _read(files[0], label, nested=nested)
-    name, chosen = _main_format(listing) or (_TABLES, files)
+    found = _main_format(listing)
     require(
-        name != _TABLES or len(files) == 1 or (all(map(tables.matches, chosen)) and chosen),
+        found or len(files) == 1,
         f"It holds no IDX files, {', '.join(_FORMATS)}, nor just one archive.",
     )
+    name, chosen = found or (_TABLES, files)  # A lone file of any other name is tried as a table.
     root = path if path.is_dir() else path.parent
     if name == _TABLES:
         return tables.read(chosen, root, label)

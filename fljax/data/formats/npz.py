@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fljax.data.assembly import Part, assemble, by_split, split_named_in
+from fljax.data.assembly import Part, assemble, one_per_split, split_named_in
 from fljax.data.dataset import MAX_BYTES, Dataset
 from fljax.values import SettingError, require
 
@@ -25,12 +25,7 @@ def matches(file: Path) -> bool:
 
 
 def read(files: Sequence[Path], root: Path) -> Dataset:
-    splits = [
-        split for split in by_split(files, lambda file: file.relative_to(root).parts) if split
-    ]
-    for split in splits:
-        require(len(split) == 1, f"It holds {split[0].name} and {split[-1].name}. Give one.")
-    parts = [part for (file,) in splits for part in _parts(file)]
+    parts = [part for file in one_per_split(files, root) for part in _parts(file)]
     require(len(parts) <= 2, "Both npz files have splits of their own. Give one.")
     return assemble(parts[0], parts[1] if parts[1:] else None, str(root), renumber=True)
 

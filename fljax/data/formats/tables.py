@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fljax.data.assembly import Part, assemble, by_split
+from fljax.data.assembly import Part, assemble, one_per_split
 from fljax.data.dataset import MAX_BYTES, Dataset
 from fljax.data.formats.table_layout import Layout
 from fljax.values import SettingError, require, suggest
@@ -35,12 +35,7 @@ def matches(file: Path) -> bool:
 
 
 def read(files: Sequence[Path], root: Path, label: str) -> Dataset:
-    splits = [
-        split for split in by_split(files, lambda file: file.relative_to(root).parts) if split
-    ]
-    for split in splits:
-        require(len(split) == 1, f"It holds {split[0].name} and {split[-1].name}. Give one.")
-    tables = [_read_file(file, label) for (file,) in splits]
+    tables = [_read_file(file, label) for file in one_per_split(files, root)]
     labels = _labels([table.labels for table in tables])
     parts = [Part(_like(tables[0], table), y) for table, y in zip(tables, labels, strict=True)]
     return assemble(parts[0], parts[1] if parts[1:] else None, str(root), renumber=True)
