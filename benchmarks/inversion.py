@@ -17,7 +17,7 @@ import fljax
 from benchmarks import common
 from fljax.data import Samples, as_inputs
 from fljax.defenses import Server
-from fljax.inversion import Goals, Inverter, Search
+from fljax.inversion import Goals, Inverter, NeuralCleanse, Search
 
 CASES = flags.DEFINE_list("cases", "10x16,10x150,2x16,1x16", "Triggers × images for each.")
 _IMAGE_STEPS = 20_000  # In one timing.
@@ -32,12 +32,14 @@ def compare(peer: common.Peer, trained: fljax.Result, triggers: int, count: int)
     goals = Goals(
         jnp.ones((triggers, count), bool), jnp.arange(triggers), jnp.zeros(triggers, bool)
     )
-    start = Search.random(jax.random.key(0), triggers, plan.model.input_shape, 1e-3)
+    method = NeuralCleanse()
+    start = Search.at(method.start(jax.random.key(0), triggers, plan.model.input_shape), 1e-3)
     steps = max(20, _IMAGE_STEPS // (triggers * count))
 
     def invert(weights: Any, images: Any, goals: Goals, start: Search, steps: Any) -> jax.Array:
         server = Server(plan.model, weights, Samples(images, None), plan.placement.split)
-        return server.invert(jax.random.key(1), Inverter(steps), goals, start)[1].trigger.size.sum()
+        _, search = server.invert(jax.random.key(1), method, Inverter(steps), goals, start)
+        return search.trigger.size.sum()
 
     started = time.perf_counter()
     program = jax.jit(invert).lower(weights, images, goals, start, steps).compile()

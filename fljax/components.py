@@ -33,6 +33,11 @@ class Setup:
         require(count <= num_clients, f"{count} updates are more than {num_clients=}.")
         return cls((), 0, num_clients, count, width, 0)
 
+    def require_images(self, name: str) -> None:
+        """Refuses tables, on behalf of this method."""
+        shape = self.input_shape
+        require(len(shape) == 3, f"{name} needs images, not inputs of shape {shape}.")
+
 
 @dataclass_transform(frozen_default=True)
 class Component:
@@ -106,10 +111,27 @@ class Component:
         }
         return spelling.write(name_of(type(self), self.named), arguments, self)
 
+    def brief(self) -> str:
+        """A name for tables: the spelling without defaults, and without what has no spelling."""
+        spelt, parts = {v: k for k, v in self.spelt_as.items()}, []
+        for name, value in self.settings().items():
+            text, default = _brief(value), getattr(type(self), spelt.get(name, name), ...)
+            parts += [f"{name}={text}"] * (text != _brief(default))
+        name = (name_of(type(self), self.named) or type(self).__name__).rpartition(".")[2]
+        return f"{name}({', '.join(parts)})" if parts else name
+
     def settings(self) -> dict[str, Any]:
         """The fields, by the names that a spelling uses."""
         names = field_hints(type(self))
         return {self.spelt_as.get(name, name): getattr(self, name) for name in names}
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Component):
+        return value.brief()
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_brief, value))}]"
+    return str(value) if spelling.is_literal(value) else getattr(value, "__name__", "…")
 
 
 def name_of(cls: type, known: Mapping[str, type]) -> str | None:

@@ -39,7 +39,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     "command", re.findall(r"^fljax run (--.*)", MANUAL.replace("\\\n", ""), re.M)
 )
 def test_commands_are_accepted(command):
-    experiment, _ = flags.parse(shlex.split(command, comments=True))
+    experiment, _ = flags.parse_run(shlex.split(command, comments=True))
     # The reader's own data and modules are not here.
     own = {"data": "mnist_5k", "label": ""} | ({"attack": "none"} if "my_ideas" in command else {})
     own |= {"partition": "iid", "clients": 50} if "natural" in command else {}
@@ -47,7 +47,7 @@ def test_commands_are_accepted(command):
 
 
 def test_every_flag_method_and_argument_is_documented():
-    names = [f"--{name}" for name in flags.define()]
+    names = [f"--{name}" for name in (*flags.FIELDS, *flags.PLACE, *flags.SWEEP, *flags.SCAN)]
     for family in FAMILIES:
         names += [*family.named, *(a for cls in family.named.values() for a in field_hints(cls))]
     code = " ".join(re.findall(r"`[^`\n]+`", MANUAL))

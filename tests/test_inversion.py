@@ -4,7 +4,16 @@ import numpy as np
 import plain
 import pytest
 
-from fljax.inversion import Inverter, Search, asymmetric, loss_change, symmetric, universal
+from fljax.inversion import (
+    Inverter,
+    NeuralCleanse,
+    Objective,
+    Search,
+    asymmetric,
+    loss_change,
+    symmetric,
+    universal,
+)
 from fljax.kernels.rows import take
 
 SHAPE, CLASSES = (6, 5, 2), 4
@@ -20,9 +29,9 @@ def linear(x):
 
 def invert(inverter, goals, predict=linear, images=IMAGES, chosen=slice(None)):
     count = len(goals.targets)
-    start = Search.random(jax.random.key(1), count, images.shape[1:], 0.01)
+    start = Search.at(NeuralCleanse().start(jax.random.key(1), count, images.shape[1:]), 0.01)
     keys, goals, start = take((jax.random.split(jax.random.key(2), count), goals, start), chosen)
-    return start, *inverter.invert(keys, predict, images, goals, start)
+    return start, *inverter.invert(keys, Objective(predict), images, goals, start)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +48,7 @@ def invert(inverter, goals, predict=linear, images=IMAGES, chosen=slice(None)):
     ids=["universal", "asymmetric", "symmetric", "symmetric with one class"],
 )
 def test_each_use_follows_the_plain_algorithm(goals, expected):
-    start, found, end = invert(Inverter(40, patience=4, noise=0, cpu_block=16), goals)
+    start, found, end = invert(Inverter(40, patience=4, noise=0, ragged=True), goals)
     for i, (sources, target, summed) in enumerate(expected):
         images = IMAGES[np.isin(LABELS, list(sources))]
         size, best, mask, cost = plain.invert(

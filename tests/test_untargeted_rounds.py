@@ -19,9 +19,7 @@ from fljax.engine.round import run_round
 ARGUMENTS = {"robust_lr": "(theta=2)", "chain": "(arc, nnm, bucketing, median)"}
 RULES = [name + ARGUMENTS.get(name, "") for name in aggregators.Aggregator.named]
 ATTACKS = [
-    name
-    for name, cls in attacks.Attack.named.items()
-    if cls.__module__ != "fljax.attacks.backdoors"
+    name for name, cls in attacks.Attack.named.items() if not issubclass(cls, attacks.Backdoor)
 ]
 ATTACKS += ["oblivion(importance=fisher)", "oblivion(lie, importance=weight_gradient)"]
 ATTACKS += ["adaptive(knowledge=honest)", "fang_trim(knowledge=honest)"]

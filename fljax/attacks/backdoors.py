@@ -1,48 +1,37 @@
-"""Backdoors with a fixed pixel pattern."""
+"""Backdoors with a fixed trigger."""
 
 import dataclasses
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fljax.attacks import triggers
 from fljax.attacks.base import Attack, Attacker
+from fljax.attacks.poisoning import Poisoning
 from fljax.components import Setup
 from fljax.data import Samples
+from fljax.data.dataset import as_inputs, stored_inputs
 from fljax.inversion import Trigger
-from fljax.models import Weights
-from fljax.training import Batch, Recipe
-from fljax.values import Count, Index, NonNegative, Positive, Real, Share, require
+from fljax.values import Index, Portion, Real, Share, require
 
 _FAINT = 0.1  # A trigger of value 1 that differs less from what it covers, on average, gets 0.
 
 
-class BadNets(Attack, name="badnets"):
-    """Every attacker trains on the whole pixel trigger (Gu et al., 2017).
-
-    The training defaults are DBA's for MNIST. Scaling follows Bagdasaryan et al., 2020.
-    """
+class _Bars(Attack):
+    """The fields that come first in a call of `BadNets`."""
 
     target: Index = 2
     row: Index = 0  # The trigger's top-left corner.
     col: Index = 0
     value: Real | tuple[Share, ...] | None = None  # Or a colour. None is 1, or 0 on a white ground.
-    poison: Share = 20 / 64  # Of each batch.
-    redraw: bool = True  # False poisons the same samples in every epoch and round.
-    epochs: Count = 10
-    lr: Positive = 0.05
-    lr_decay: Positive = 0.1  # Applied after 20 % and again after 80 % of the epochs.
-    momentum: Share = 0.9
-    weight_decay: NonNegative = 5e-4
-    scale: Positive | None = None  # Of the update. None replaces the model under `single_shot`.
+
+
+class BadNets(Poisoning, _Bars, name="badnets"):
+    """Every attacker trains on the whole pixel trigger (Gu et al., 2017)."""
 
     def check(self, setup: Setup) -> None:
-        require(
-            self.target < setup.num_classes,
-            f"The attack's target={self.target} is not a class: use 0 to {setup.num_classes - 1}.",
-        )
+        super().check(setup)
         triggers.places(setup.input_shape, self.row, self.col)
         values, is_image = np.array(self._value), len(setup.input_shape) == 3
         require(
@@ -63,10 +52,7 @@ class BadNets(Attack, name="badnets"):
         return dataclasses.replace(self, value=float(np.abs(ground - 1).mean() >= _FAINT))
 
     def check_test_set(self, test: Samples) -> None:
-        require(
-            np.any(test.labels != self.target),
-            f"All test samples are of the attack's target={self.target}. Choose another.",
-        )
+        super().check_test_set(test)
         places = triggers.places(test.inputs.shape[1:], self.row, self.col)
         covered = triggers.covered(test.inputs, places)
         changed = np.mean(np.abs(covered - self._value).max(axis=(1, 2)) > 1 / 255)
@@ -76,36 +62,9 @@ class BadNets(Attack, name="badnets"):
             f"have the value {self._value} there. Set the attack's value, row or col.",
         )
 
-    def passes(self, recipe: Recipe) -> Any:
-        return self.epochs
-
-    def train(self, client: Attacker) -> tuple[Weights, Any]:
-        own = Recipe(
-            self.epochs, self._lr, self.momentum, self.weight_decay, client.recipe.batch_size
-        )
-        local, state = super().train(dataclasses.replace(client, recipe=own))
-        scale = client.boost if self.scale is None else self.scale
-        scaled = jax.tree.map(lambda w, g: w + (scale - 1) * (w - g), local, client.weights)
-        return scaled, state
-
-    def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
-        size = len(batch.labels)
-        # Batches are shuffled, so their first samples are a fresh random choice.
-        place, count = (
-            (jnp.arange(size), size) if self.redraw else (batch.positions, client.data.size)
-        )
-        poisoned = place < jnp.maximum(jnp.round(self.poison * count), self.poison > 0)
-        return batch._replace(
-            inputs=self.trigger(batch.inputs.shape[1:], client).stamp(batch.inputs, poisoned),
-            labels=jnp.where(poisoned, self.target, batch.labels),
-        )
-
-    def test_inputs(self, state: Any, clean: Samples) -> Samples:
-        stamped = self.trigger(clean.inputs.shape[1:]).stamp(clean.inputs)
-        return Samples(stamped, jnp.full_like(clean.labels, self.target))
-
-    def trigger(self, shape: tuple[int, ...], attacker: Attacker | None = None) -> Trigger:
-        """The trigger that this attacker trains on; without one, the trigger used in tests."""
+    def trigger(
+        self, shape: tuple[int, ...], attacker: Attacker | None = None, state: Any = ()
+    ) -> Trigger:
         pixels = triggers.places(shape, self.row, self.col)
         chosen = True if attacker is None else self._own_pixels(len(pixels), attacker)
         return triggers.paint(shape, pixels, self._value, chosen)
@@ -117,10 +76,6 @@ class BadNets(Attack, name="badnets"):
     def _own_pixels(self, count: int, attacker: Attacker) -> Any:
         return True
 
-    def _lr(self, epoch: jax.Array) -> Any:
-        drops = sum(5 * epoch >= fifths * self.epochs for fifths in (1, 4))
-        return self.lr * self.lr_decay**drops
-
 
 class DBA(BadNets, name="dba"):
     """Each attacker trains on one part of the trigger; tests use all of it (Xie et al., 2020).
@@ -131,3 +86,29 @@ class DBA(BadNets, name="dba"):
     def _own_pixels(self, count: int, attacker: Attacker) -> Any:
         parts = min(max(attacker.num_attackers, 1), 4, count)
         return np.arange(count) * parts // count == attacker.rank % parts
+
+
+class Blended(Poisoning, name="blended"):
+    """Blends one fixed pattern into the whole input (Chen et al., 2017)."""
+
+    opacity: Portion = 0.2
+    pattern: np.ndarray | None = None  # One input. None is uniform noise.
+    noise_seed: Index = 0  # Of that noise.
+
+    def suited_to(self, train: Samples) -> Self:
+        if self.pattern is None:
+            return self
+        (pattern,) = stored_inputs([self.pattern], "blended's pattern values")
+        require(
+            pattern.shape == train.inputs.shape[1:],
+            f"blended's pattern has the shape {pattern.shape}, but the data's inputs have "
+            f"{train.inputs.shape[1:]}.",
+        )
+        return dataclasses.replace(self, pattern=pattern)
+
+    def trigger(
+        self, shape: tuple[int, ...], attacker: Attacker | None = None, state: Any = ()
+    ) -> Trigger:
+        noise = np.random.default_rng(self.noise_seed).random(shape, np.float32)
+        pattern = as_inputs(jnp.asarray(noise if self.pattern is None else self.pattern))
+        return Trigger(jnp.full((*shape[:-1], 1), self.opacity), pattern)

@@ -66,6 +66,10 @@ class Attack(Trainer, kind="attack"):
         """
         return None
 
+    def held_out(self) -> Samples | None:
+        """Stored inputs of its own, with the wanted labels, to measure success on instead."""
+        return None
+
     @property
     def crafts(self) -> bool:
         """Whether `craft` is overridden."""

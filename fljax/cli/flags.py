@@ -1,79 +1,87 @@
-"""absl flags for the fields of `Experiment`, and for where and how it runs."""
+"""absl flags for the fields of `Experiment`, and for each command's own options."""
 
-import ast
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
 from fljax import spelling
-from fljax.engine.experiment import Experiment
+from fljax.engine.experiment import Experiment, read_number, read_value
 from fljax.study.presets import PRESETS
-from fljax.values import SettingError, field_hints, mentions, require, suggest
+from fljax.values import SettingError, require, suggest
 
-_OPTIONS = {
+FIELDS = {
+    field.name: field.metadata["help"]
+    + ("" if field.default in (None, (), "") else f" Default: {field.default}.")
+    for field in dataclasses.fields(Experiment)
+}
+PLACE = {
     "preset": f"Defaults that other flags override: {', '.join(PRESETS)}.",
     "out": "The folder for results. Default: one under runs/, named after the experiment.",
     "devices": "Devices to use; on a CPU, host devices to make. Default: all, or one a core.",
     "chunk_size": "Clients that a device trains at once. Default: 1 on a CPU, 64 on a GPU.",
 }
-_DATA_FLAGS = ("data", "label", "partition", "clients", "seed", "plot")
+SWEEP = {
+    "seeds": "Runs this many seeds, from 0.",
+    "row": "A named row that sets several fields: --row='FLIP: --defense=flip --threshold=0.3'.",
+    "dry_run": "Checks and lists the runs, and trains nothing.",
+}
+SCAN = {
+    "inverter": "neural_cleanse or abs. Default: neural_cleanse.",
+    "images": "Clean test images of each class. Default: 20.",
+    "steps": "Of the inverter, for each class. Default: 300.",
+    "pair_steps": "For each entry of the class-distance matrix. Default: 100, or 0 (no matrix) "
+    "above 20 classes.",
+    "min_score": "A flagged class has a higher anomaly score than this. Default: 2.",
+    "max_ratio": "And a trigger of at most this share of the median size. Default: 0.5.",
+    "data": "In place of the run's own.",
+    "model": "The run's model, if its flags cannot spell it.",
+    "seed": "Of the search. Default: 0.",
+    "devices": "As in fljax run.",
+    "out": "The folder for scan.json and scan.png. Default: the run's.",
+}
+_DATA = ("data", "label", "partition", "clients", "seed", "plot")
+_TEXT_OPTIONS = ("out", "inverter", "data", "model")
+
+Given = dict[str, list[Any]]  # Each flag's values, in order.
 
 
-def define() -> flags.FlagValues:
-    """The flags of `fljax run`. All are text here; `Experiment` checks their values."""
-    values = flags.FlagValues()
-    values.set_gnu_getopt()
-    for field in dataclasses.fields(Experiment):
-        default = "" if field.default in (None, (), "") else f" Default: {field.default}."
-        flags.DEFINE_string(field.name, None, field.metadata["help"] + default, flag_values=values)
-    for name, description in _OPTIONS.items():
-        flags.DEFINE_string(name, None, description, flag_values=values)
-    return values
-
-
-def describe() -> str:
+def describe(helps: Mapping[str, str]) -> str:
     """One line of help for each flag."""
-    values = define()
-    lines = {name: values[name].help for name in values}
-    lines["flagfile"] = "Reads flags from a file, such as a run's config.flags. Later flags win."
     return "\n".join(
         flags.text_wrap(text, 100, indent=" " * 23, firstline_indent=f"  --{name:<19}")
-        for name, text in lines.items()
+        for name, text in helps.items()
     )
 
 
-def _given(values: flags.FlagValues, arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The text of each flag that is set, and the other arguments."""
-    try:
-        _, *stray = values(["fljax", *arguments])
-    except flags.UnrecognizedFlagError as error:
-        hint = suggest(error.flagname.replace("-", "_"), values)
-        raise SettingError(f"Unknown flag --{error.flagname}. {hint}") from None
-    except (flags.Error, UnicodeError) as error:
-        raise SettingError(f"Cannot read the flags: {error}") from None
-    return {
-        name: text for name, text in values.flag_values_dict().items() if text is not None
-    }, stray
+def parse_run(arguments: Sequence[str]) -> tuple[Experiment, dict[str, Any]]:
+    """Returns the experiment, and the options `out`, `devices` and `chunk_size`."""
+    given = _flags_only([*FIELDS, *PLACE], arguments)
+    return Experiment(**_preset(given) | _fields(given)), _options(given, PLACE)
 
 
-def _fields(given: dict[str, str]) -> dict[str, Any]:
-    return {
-        name: _number(given[name]) if mentions(hint, (int, float)) else given[name]
-        for name, hint in field_hints(Experiment).items()
-        if name in given
+def parse_sweep(arguments: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the fields that all runs share, and the other arguments of `fljax.sweep`."""
+    given = _flags_only([*FIELDS, *PLACE, *SWEEP], arguments)
+    require(not {"seed", "seeds"} <= given.keys(), "Give either --seed or --seeds.")
+    rows = [_row(text) for text in given.pop("row", [])]
+    require(len(dict(rows)) == len(rows), "Two rows have the same name.")
+    axes = {
+        name: [read_value(name, text) for text in texts]
+        for name, texts in given.items()
+        if name in FIELDS and len(texts) > 1
     }
+    options = _options(given, [*PLACE, *SWEEP]) | {"rows": dict(rows) or None}
+    shared = _fields({name: texts for name, texts in given.items() if name not in axes})
+    return _preset(given) | shared, options | axes
 
 
 def parse_data(arguments: Sequence[str]) -> tuple[Experiment, dict[str, Any]]:
     """Reads the arguments of `fljax data`, for `census.describe`."""
-    values = flags.FlagValues()
-    values.set_gnu_getopt()
-    for name in _DATA_FLAGS:
-        flags.DEFINE_string(name, None, name, flag_values=values)
-    given, stray = _given(values, arguments)
-    sources = stray + ([given["data"]] if "data" in given else [])
+    given, stray = _read(_DATA, arguments)
+    sources = stray + given.get("data", [])[-1:]
     require(len(sources) == 1, "fljax data takes one name or path, as in: fljax data mnist_5k")
     fields: dict[str, Any] = _fields(given) | {
         "data": sources[0],
@@ -81,29 +89,70 @@ def parse_data(arguments: Sequence[str]) -> tuple[Experiment, dict[str, Any]]:
         "attackers": 0,
     }
     by_client = not {"partition", "clients"} & set(given)
-    return Experiment(**fields), {"by_client": by_client, "plot": given.get("plot")}
+    return Experiment(**fields), {"by_client": by_client, "plot": given.get("plot", [None])[-1]}
 
 
-def parse(arguments: Sequence[str]) -> tuple[Experiment, dict[str, Any]]:
-    """Returns the experiment, and the options `out`, `devices` and `chunk_size`."""
-    given, stray = _given(define(), arguments)
+def parse_folder(
+    command: str, names: Iterable[str], arguments: Sequence[str]
+) -> tuple[str, dict[str, Any]]:
+    """Reads the arguments of a command that takes one folder and these options."""
+    given, stray = _read(names, arguments)
+    require(len(stray) == 1, f"fljax {command} takes one folder, as in: fljax {command} runs/a")
+    return stray[0], _options(given, names)
+
+
+def _read(names: Iterable[str], arguments: Sequence[str]) -> tuple[Given, list[str]]:
+    """The flags that are set, and the other arguments. Values stay text, to be checked later."""
+    values = flags.FlagValues()
+    values.set_gnu_getopt()
+    for name in names:
+        define: Any = flags.DEFINE_boolean if name == "dry_run" else flags.DEFINE_multi_string
+        define(name, None, name, flag_values=values)
+    try:
+        _, *stray = values(["fljax", *arguments])
+    except flags.UnrecognizedFlagError as error:
+        hint = suggest(error.flagname.replace("-", "_"), values) if len(values) else ""
+        raise SettingError(f"Unknown flag --{error.flagname}. {hint}".strip()) from None
+    except (flags.Error, UnicodeError) as error:
+        raise SettingError(f"Cannot read the flags: {error}") from None
+    given = {name: value for name, value in values.flag_values_dict().items() if value}
+    return {name: v if isinstance(v, list) else [str(v)] for name, v in given.items()}, stray
+
+
+def _flags_only(names: Iterable[str], arguments: Sequence[str]) -> Given:
+    given, stray = _read(names, arguments)
     require(
         not stray,
         f"Unexpected argument {' '.join(stray)!r}. Write flags as --name=value, and put quotes "
         "around a value with spaces or brackets.",
     )
-    preset = spelling.find(given["preset"], PRESETS, "preset") if "preset" in given else {}
+    return given
+
+
+def _fields(given: Given) -> dict[str, Any]:
+    return {name: read_value(name, texts[-1]) for name, texts in given.items() if name in FIELDS}
+
+
+def _preset(given: Given) -> dict[str, Any]:
+    preset = spelling.find(given["preset"][-1], PRESETS, "preset") if "preset" in given else {}
     require(isinstance(preset, dict), f"Unknown preset. Choose from: {', '.join(PRESETS)}.")
-    require(given.get("out") != "", "--out is empty. Name a folder, or leave the flag out.")
-    options: dict[str, Any] = {"out": given.get("out")}
-    for name in ("devices", "chunk_size"):
-        options[name] = _number(given[name]) if name in given else None
-    return Experiment(**(preset | _fields(given))), options
+    return preset
 
 
-def _number(text: str) -> Any:
-    """A number or a list of them. Other text stays as it is, for `Experiment` to refuse."""
-    try:
-        return ast.literal_eval(text.strip() or "()")
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        return text
+def _options(given: Given, names: Iterable[str]) -> dict[str, Any]:
+    last = {name: given[name][-1] for name in names if name in given and name != "preset"}
+    require(last.get("out") != "", "--out is empty. Name a folder, or leave the flag out.")
+    return {k: text if k in _TEXT_OPTIONS else read_number(text) for k, text in last.items()}
+
+
+def _row(text: str) -> tuple[str, dict[str, Any]]:
+    """Reads `Name: --field=value --other=value`. The dashes are optional."""
+    name, *rest = re.split(r":\s*(?=(?:--)?\w+=|$)", text, maxsplit=1)
+    require(rest, f"Cannot read the row {text!r}. Write it as 'Krum: --aggregator=krum'.")
+    # A field starts at a space that is not inside the brackets of a call.
+    parts = re.split(r"\s+(?=(?:--)?\w+=)(?![^(]*\))", rest[0].strip())
+    given = _flags_only(FIELDS, [f"--{part.removeprefix('--')}" for part in parts if part])
+    require(
+        all(len(texts) == 1 for texts in given.values()), f"The row {name!r} sets a field twice."
+    )
+    return name, _fields(given)

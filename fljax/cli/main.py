@@ -1,60 +1,115 @@
 """The entry point. JAX is imported only once the flags are known to be good."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
+import fljax
 from fljax.cli import flags
 from fljax.values import SettingError, require, suggest
 
 _USAGE = """\
 fljax simulates federated learning under attack.
 
-  fljax run [flags]    Run one experiment, and write its tables and its report.
+  fljax run [flags]    Run one experiment, or go on with it, and write its tables and its report.
+  fljax sweep [flags]  Run a table of them. A flag that is given more than once is an axis.
+  fljax report FOLDER  Rebuild the tables and the report of a sweep, even while it runs.
+  fljax scan RUN       Look for a backdoor in a run's last model.
   fljax data DATA      Count the samples, classes and clients. It takes --label, --partition,
                        --clients and --seed, and --plot=FILE draws the split.
   fljax list           Show the data sets, models, attacks, rules and defences.
 
-Example:
+Examples:
   fljax run --preset=demo --defense=all_targets --out=runs/a
+  fljax sweep --attack=lie --attack=ipm --aggregator=fedavg --aggregator=median --seeds=3"""
 
-Flags of `fljax run`:"""
+_FLAGFILE = {"flagfile": "Reads flags from a file, such as a run's config.flags. Later flags win."}
+_HELP = {
+    "Flags of `fljax run` and `fljax sweep`": flags.FIELDS | flags.PLACE | _FLAGFILE,
+    "Further flags of `fljax sweep`": flags.SWEEP,
+    "Flags of `fljax scan`": flags.SCAN,
+}
+_MISTAKE = 2
 
-_MISTAKE, _INTERRUPTED = 2, 130
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which a run treats as it does Ctrl-C."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command. A user's mistake ends it with one message and exit status 2."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or arguments[0] == "help" or {"-h", "--help"} & set(arguments):
-        print(_USAGE, flags.describe(), sep="\n")
+        sections = (f"{title}:\n{flags.describe(helps)}" for title, helps in _HELP.items())
+        print(_USAGE, *sections, sep="\n\n")
         return
-    commands = {"run": _run, "data": _data, "list": _list}
+    commands = {f.__name__[1:]: f for f in (_run, _sweep, _report, _scan, _data, _list)}
     name, *rest = arguments
     warnings.formatwarning = lambda message, *_, **__: f"fljax: warning: {message}\n"
+    previous = signal.signal(signal.SIGTERM, _terminate)
     try:
         require(name in commands, f"Unknown command {name!r}. {suggest(name, commands)}")
         commands[name](rest)
     except SettingError as error:
         print(f"fljax: {error}", file=sys.stderr)
         sys.exit(_MISTAKE)
-    except KeyboardInterrupt:
-        print("fljax: interrupted.", file=sys.stderr)
-        sys.exit(_INTERRUPTED)
+    except KeyboardInterrupt as stop:
+        advice = " The same command goes on from here." * (name in ("run", "sweep"))
+        print(f"fljax: interrupted.{advice}", file=sys.stderr)
+        sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _terminate(*_: Any) -> None:
+    raise _Terminated
 
 
 def _run(arguments: Sequence[str]) -> None:
-    experiment, options = flags.parse(arguments)
-    from fljax.engine.simulation import Simulation
+    experiment, options = flags.parse_run(arguments)
     from fljax.study.identity import default_folder
-    from fljax.study.result import verdict
     from fljax.study.runner import run_simulation
+    from fljax.study.summary import verdict
 
-    out = options.pop("out")
-    simulation = Simulation(experiment, **options)
+    fljax.keep_compiled_programs()
+    out = options.pop("out", None)
+    simulation = fljax.Simulation(experiment, **options)
     result = run_simulation(simulation, out or default_folder(simulation), progress=True)
     print(verdict(result.summary))
     print(f"Report: {result.folder}/report.html")
+
+
+def _sweep(arguments: Sequence[str]) -> None:
+    shared, options = flags.parse_sweep(arguments)
+    from fljax.study.identity import digest
+    from fljax.study.sweeps.report import describe, list_runs
+
+    fljax.keep_compiled_programs()
+    what = {k: v for k, v in options.items() if k not in ("dry_run", "devices", "chunk_size")}
+    out = options.setdefault("out", f"runs/sweep-{digest(repr((shared, what)))}")
+    table = fljax.sweep(shared, **options)
+    print(list_runs(table) if options.get("dry_run") else describe(out))
+
+
+def _report(arguments: Sequence[str]) -> None:
+    folder, _ = flags.parse_folder("report", (), arguments)
+    from fljax.study.sweeps.report import describe
+
+    fljax.report(folder)
+    print(describe(folder))
+
+
+def _scan(arguments: Sequence[str]) -> None:
+    folder, options = flags.parse_folder("scan", flags.SCAN, arguments)
+    fljax.keep_compiled_programs()
+    out, model = Path(options.pop("out", folder)), options.pop("model", None)
+    found = fljax.scan(fljax.load(folder, **{"model": model} if model else {}), **options)
+    print(found)
+    found.save(out)
+    print(f"Triggers and class distances: {out / 'scan.png'}")
 
 
 def _data(arguments: Sequence[str]) -> None:

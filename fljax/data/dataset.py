@@ -49,7 +49,8 @@ class Dataset:
     ) -> Self:
         """Checks `(x_train, y_train, x_test, y_test)` and brings them to the stored types."""
         x_train, y_train, x_test, y_test = arrays
-        train, test = _samples(x_train, y_train, "training"), _samples(x_test, y_test, "test")
+        train = checked_samples(x_train, y_train, "training")
+        test = checked_samples(x_test, y_test, "test")
         require(
             train.inputs.shape[1:] == test.inputs.shape[1:],
             f"Training inputs have shape {train.inputs.shape[1:]} and test inputs "
@@ -96,12 +97,10 @@ def _owners(ids: np.ndarray, count: int) -> np.ndarray:
     return np.unique(ids, return_inverse=True)[1].astype(np.int32)
 
 
-def _samples(inputs: Any, labels: Any, split: str) -> Samples:
-    try:
-        inputs, labels = np.asarray(inputs), np.asarray(labels)
-    except ValueError as error:
-        raise SettingError(f"The {split} data are not rectangular arrays: {error}") from None
-    inputs, labels = _inputs(inputs, f"The {split} inputs"), _labels(labels, f"The {split} labels")
+def checked_samples(inputs: Any, labels: Any, split: str) -> Samples:
+    """A user's arrays in the stored types. `split` names them in errors."""
+    inputs = stored_inputs(inputs, f"The {split} inputs")
+    labels = _labels(_array(labels, f"The {split} labels"), f"The {split} labels")
     require(
         len(inputs) == len(labels),
         f"The {split} set has {len(inputs)} inputs but {len(labels)} labels.",
@@ -109,7 +108,16 @@ def _samples(inputs: Any, labels: Any, split: str) -> Samples:
     return Samples(np.ascontiguousarray(inputs), labels)
 
 
-def _inputs(x: np.ndarray, what: str) -> np.ndarray:
+def _array(values: Any, what: str) -> np.ndarray:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise SettingError(f"{what} are not rectangular arrays: {error}") from None
+
+
+def stored_inputs(values: Any, what: str) -> np.ndarray:
+    """A user's inputs as bytes or float32, with the channels last. `what` names them in errors."""
+    x = _array(values, what)
     require(x.dtype.kind in "buif", f"{what} must be numbers, not {x.dtype}.")
     require(
         x.ndim in (2, 3, 4) and x.size,

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense, Server, check_can_invert
-from fljax.inversion import Inversion, Inverter, Search, Trigger, universal
+from fljax.inversion import Inversion, Inverter, Method, NeuralCleanse, Search, Trigger, universal
+from fljax.inversion.trigger import squares
 from fljax.kernels.rows import join, select, take
 from fljax.models import Params, Weights
 from fljax.training import Batch, Client
@@ -38,6 +39,7 @@ class AllTargets(Defense, name="all_targets"):
     margin: NonNegative = 20.0  # By which the true logit should beat the trigger's target.
     strength: NonNegative = 1.0  # The weight of the margin in the loss.
     max_grad_norm: Positive = 8.0
+    inverter: Method = NeuralCleanse()
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "all_targets")
@@ -45,7 +47,9 @@ class AllTargets(Defense, name="all_targets"):
     def init_server(self, key: jax.Array, server: Server) -> AllTargetsState:
         shape, classes = server.model.input_shape, jnp.arange(server.model.num_classes)
         bank = Inversion.failed(jnp.zeros(self.bank, int), shape)
-        return AllTargetsState(_fresh_search(key, server), Inversion.failed(classes, shape), bank)
+        return AllTargetsState(
+            self._fresh_search(key, server), Inversion.failed(classes, shape), bank
+        )
 
     def message(self, key: jax.Array, state: AllTargetsState) -> Inversion:
         return join(state.bank, state.latest)
@@ -54,7 +58,7 @@ class AllTargets(Defense, name="all_targets"):
         coin_key, start_key, search_key = jax.random.split(key, 3)
         classes = state.latest.targets
         restarts = jax.random.bernoulli(coin_key, self.restart, classes.shape)
-        start = select(restarts, _fresh_search(start_key, server), state.search)
+        start = select(restarts, self._fresh_search(start_key, server), state.search)
         inverter = Inverter(
             self.steps,
             self.min_success,
@@ -65,11 +69,11 @@ class AllTargets(Defense, name="all_targets"):
             lr=0.3,
         )
         goals = universal(server.root.labels, classes)
-        latest, search = server.invert(search_key, inverter, goals, start)
+        latest, search = server.invert(search_key, self.inverter, inverter, goals, start)
         known = join(state.bank, latest)
         return AllTargetsState(search, latest, take(known, jnp.argsort(known.size)[: self.bank]))
 
-    def inverted(self, state: AllTargetsState) -> Inversion:
+    def inverted(self, state: AllTargetsState, clients: Any) -> Inversion:
         return state.latest
 
     def train(self, client: Client) -> tuple[Weights, Any]:
@@ -106,14 +110,11 @@ class AllTargets(Defense, name="all_targets"):
         mass = jnp.cumsum(jnp.square(triggers.mask).reshape(count, -1), axis=1)
         row, column = jnp.divmod((mass < place * mass[:, -1:]).sum(axis=1, keepdims=True), width)
         reach = jnp.where(coin < self.partial, self.radius, height + width)
-        rows, columns = (
-            abs(jnp.arange(n) - at) <= reach for n, at in ((height, row), (width, column))
-        )
-        square = rows[:, :, None, None] & columns[:, None, :, None]
+        square = squares(jnp.hstack([row, column]) - reach, 2 * reach + 1, (height, width))
         return triggers._replace(mask=jnp.where(square, triggers.mask, 0))
 
-
-def _fresh_search(key: jax.Array, server: Server) -> Search:
-    free, cost = Search.random(key, server.model.num_classes, server.model.input_shape, 0.03)
-    # A bright start wakes the units that a backdoor uses; from a faint one they give no gradient.
-    return Search(free._replace(pattern=free.pattern + 1), cost)
+    def _fresh_search(self, key: jax.Array, server: Server) -> Search:
+        start = self.inverter.start(key, server.model.num_classes, server.model.input_shape)
+        free, cost = Search.at(start, 0.03)
+        # A bright start wakes the units that a backdoor uses; a faint one gives them no gradient.
+        return Search(free._replace(pattern=free.pattern + 1), cost)

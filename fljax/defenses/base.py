@@ -1,15 +1,14 @@
 """The protocol of a defence."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 
 from fljax.components import Setup
 from fljax.data import Samples
-from fljax.inversion import Goals, Inversion, Inverter, Search
+from fljax.inversion import Goals, Inversion, Inverter, Method, Search
 from fljax.models import Model, Weights
 from fljax.training import Trainer
 from fljax.values import require
@@ -29,21 +28,27 @@ class Server:
         return self.model.logits(self.weights, inputs)
 
     def invert(
-        self, key: jax.Array, inverter: Inverter, goals: Goals, start: Search
+        self, key: jax.Array, method: Method, inverter: Inverter, goals: Goals, start: Search
     ) -> tuple[Inversion, Search]:
         """Inverts triggers on the root set, with the goals divided among the devices."""
 
         def invert_share(shared: Any, share: Any) -> tuple[Inversion, Search]:
-            (inverter, weights, images), (keys, goals, start) = shared, share
-            predict = functools.partial(self.model.logits, weights)
-            return inverter.invert(keys, predict, images, goals, start)
+            (method, findings, inverter, weights, images), (keys, goals, start) = shared, share
+            objective = method.objective(self.model, weights, findings)
+            return inverter.invert(keys, objective, images, goals, start)
 
+        findings = method.examine(key, self.model, self.weights, self.root)
         rows = (jax.random.split(key, len(goals.targets)), goals, start)
-        return self.split(invert_share, (inverter, self.weights, self.root.inputs), rows)
+        shared = (method, findings, inverter, self.weights, self.root.inputs)
+        return self.split(invert_share, shared, rows)
 
 
 class Defense(Trainer, kind="defense"):
     """A defence. The hooks of `Trainer` run on honest clients, and get a `Client`."""
+
+    def suited_to(self, setup: Setup) -> Self:
+        """Fills in the settings that depend on the inputs' shape or the population."""
+        return self
 
     def init_server(self, key: jax.Array, server: Server) -> Any:
         """The server's state before the first round, after pre-training."""
@@ -61,8 +66,8 @@ class Defense(Trainer, kind="defense"):
         """Returns the server's new state, given the new global model."""
         return state
 
-    def inverted(self, state: Any) -> Inversion | None:
-        """The server's current trigger for each class, for the report."""
+    def inverted(self, state: Any, clients: Any) -> Inversion | None:
+        """A trigger for each class, for the report, from the server's state or all clients'."""
         return None
 
 
@@ -72,10 +77,7 @@ class NoDefense(Defense, name="none"):
 
 def check_can_invert(setup: Setup, name: str) -> None:
     """Refuses data on which the server cannot invert triggers."""
-    require(
-        len(setup.input_shape) == 3,
-        f"{name} needs images, not inputs of shape {setup.input_shape}.",
-    )
+    setup.require_images(name)
     require(
         setup.root_size >= setup.num_classes,
         f"{name} needs a root set, for which the data must have 5 training samples a class.",

@@ -1,23 +1,33 @@
 """The defence of Lin, Zhou, Wu and Liao (2024)."""
 
 import dataclasses
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense, Server, check_can_invert
-from fljax.inversion import Inversion, Inverter, Search, Trigger, loss_change, symmetric, universal
-from fljax.kernels.rows import put
+from fljax.defenses.hardening import Hardening, Outcome, Task, findings_of
+from fljax.inversion import (
+    Inversion,
+    Inverter,
+    Method,
+    NeuralCleanse,
+    Search,
+    Trigger,
+    loss_change,
+    mean_by_class,
+    symmetric,
+    universal,
+)
+from fljax.inversion.inverter import FIRST_COST
+from fljax.kernels.rows import put, select
 from fljax.models import Weights
-from fljax.training import Batch, Client
+from fljax.training import Batch, Client, Recipe
 from fljax.training.local import shuffled
-from fljax.values import Count, Index, Share
-
-_FIRST_COST = 1e-3
+from fljax.values import BatchSize, Count, Index, Portion, Positive, Share, require
 
 
 class LinState(NamedTuple):
@@ -36,8 +46,7 @@ class _Copies(NamedTuple):
 class Lin(Defense, name="lin"):
     """The server picks the most vulnerable class pair; clients invert and harden it (Lin et al.).
 
-    Each client inverts once a visit, on the global model. The paper gives the structure and
-    `epsilon`. The other values are FLIP's for MNIST, or ours.
+    The paper gives the structure and `epsilon`. The other values are FLIP's for MNIST, or ours.
     """
 
     epsilon: Share = 0.3  # The chance that a client hardens a random pair instead.
@@ -48,9 +57,22 @@ class Lin(Defense, name="lin"):
     max_images: Count = 64  # Of each class, in a client's inversion.
     stamped: Share = 0.5  # The share of an inverted class that gets a stamped copy.
     max_size: Share = 0.125  # Of the image; a larger trigger is not used.
+    inverter: Method = NeuralCleanse()
+    # A client inverts once, on the global model, or in each batch, as in FLIP's loop.
+    variant: Literal["once", "per_batch"] = "once"
+    budget: Portion = 1.0  # This and the rest are `per_batch`'s, as in FLIP.
+    epochs: Count = 10
+    batch_size: BatchSize = 64
+    lr: Positive = 0.01
+    short_steps: Count = 50
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "lin")
+        for name in ("budget", "epochs", "batch_size", "lr", "short_steps"):
+            require(
+                self.variant == "per_batch" or getattr(self, name) == getattr(Lin, name),
+                f"lin's {name} has no effect unless variant=per_batch.",
+            )
 
     def init_server(self, key: jax.Array, server: Server) -> LinState:
         classes = jnp.arange(server.model.num_classes)
@@ -63,11 +85,18 @@ class Lin(Defense, name="lin"):
     def after_round(self, key: jax.Array, state: LinState, server: Server) -> LinState:
         return self._rescore(key, state, server, _most_vulnerable(state.scores))
 
-    def inverted(self, state: LinState) -> Inversion:
+    def inverted(self, state: LinState, clients: Any) -> Inversion:
         return state.found
+
+    def passes(self, recipe: Recipe) -> Any:
+        return self._hardening.passes if self.variant == "per_batch" else recipe.epochs
 
     def train(self, client: Client) -> tuple[Weights, Any]:
         pair = self.choose_pair(client.stream(0), client.message, client.model.num_classes)
+        if self.variant == "per_batch":
+            coach = _PairCoach(client, self._hardening, pair)
+            return self._hardening.visit(client, coach, coach.arrive())[0], client.state
+
         members = client.data.labels == pair[:, None]
         counts = members.sum(axis=1)
         counts = jnp.where(counts > self.enough, counts, 0)
@@ -93,6 +122,10 @@ class Lin(Defense, name="lin"):
         drawn = jax.random.choice(pair_key, num_classes, (2,), replace=False)
         return jnp.where(jax.random.bernoulli(coin_key, self.epsilon), drawn, suggested)
 
+    @property
+    def _hardening(self) -> Hardening:
+        return Hardening.of(self, steps=self.client_steps)
+
     def _invert(
         self, client: Client, pair: jax.Array, members: jax.Array, counts: jax.Array
     ) -> Inversion:
@@ -100,25 +133,63 @@ class Lin(Defense, name="lin"):
         used = jnp.arange(positions.shape[1]) < counts[:, None]
         images, labels = client.data.take(positions.ravel())
         goals = symmetric(jnp.where(used.ravel(), labels, -1), *pair)
-        start = Search.random(client.stream(3), 2, client.model.input_shape, _FIRST_COST)
+        model, weights = client.model, client.weights
+        start = Search.at(self.inverter.start(client.stream(3), 2, model.input_shape), FIRST_COST)
         steps = jnp.where(used.any(), self.client_steps, 0)
-        predict = functools.partial(client.model.logits, client.weights)
+        objective = self.inverter.objective(model, weights, findings_of(self.inverter, client))
         keys = jax.random.split(client.stream(4))
-        inverter = Inverter(steps, self.min_success, cpu_block=32)
-        return inverter.invert(keys, predict, images, goals, start)[0]
+        inverter = Inverter(steps, self.min_success, ragged=True)
+        return inverter.invert(keys, objective, images, goals, start)[0]
 
     def _rescore(
         self, key: jax.Array, state: LinState, server: Server, targets: jax.Array
     ) -> LinState:
         start_key, search_key = jax.random.split(key)
         images, labels = server.root
-        start = Search.random(start_key, len(targets), images.shape[1:], _FIRST_COST)
+        fresh = self.inverter.start(start_key, len(targets), images.shape[1:])
+        start, goals = Search.at(fresh, FIRST_COST), universal(labels, targets)
         inverter = Inverter(self.server_steps, self.min_success)
-        found, _ = server.invert(search_key, inverter, universal(labels, targets), start)
+        found, _ = server.invert(search_key, self.inverter, inverter, goals, start)
         change = loss_change(server.predict, images, start.trigger, found)
-        in_class = jax.nn.one_hot(labels, server.model.num_classes, axis=0)
-        by_class = in_class @ change.T / jnp.maximum(in_class.sum(axis=1, keepdims=True), 1)
+        by_class = mean_by_class(change, labels, server.model.num_classes)
         return LinState(state.scores.at[:, targets].set(by_class), put(state.found, targets, found))
+
+
+class _Triggers(NamedTuple):
+    cached: Trigger  # The last usable ones of this visit.
+    latest: Inversion
+
+
+@dataclasses.dataclass(frozen=True)
+class _PairCoach:
+    """Periods of two batches, all on one pair."""
+
+    client: Client
+    hardening: Hardening
+    pair: jax.Array
+
+    @property
+    def images(self) -> jax.Array:
+        return jnp.zeros((0, *self.client.model.input_shape))
+
+    def arrive(self) -> _Triggers:
+        shape = self.client.model.input_shape
+        fresh = self.hardening.inverter.start(self.client.stream(3), 2, shape)
+        return _Triggers(fresh, Inversion.failed(self.pair[::-1], shape))
+
+    def assign(
+        self, key: jax.Array, number: Any, batch: Batch, memory: _Triggers
+    ) -> tuple[Task, _Triggers]:
+        labels = jnp.where(batch.mask, batch.labels, -1)
+        active = self.hardening.plentiful(labels, self.client.model.num_classes)[self.pair]
+        latest = memory.latest._replace(size=jnp.where(number % 2, memory.latest.size, jnp.inf))
+        return self.hardening.pair_task(batch, self.pair, active, memory.cached, latest), memory
+
+    def review(self, task: Task, outcome: Outcome, memory: _Triggers) -> _Triggers:
+        found = outcome.found
+        return _Triggers(
+            select(outcome.used & found.succeeded, found.trigger, memory.cached), found
+        )
 
 
 def _most_vulnerable(scores: jax.Array) -> jax.Array:

@@ -1,24 +1,28 @@
 """The settings of one run. Each field is also a flag. This module does not import JAX."""
 
+import ast
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from fljax.values import (
+    BatchSize,
     Bounds,
     Count,
     Index,
     NonNegative,
     Positive,
+    Seed,
     Share,
     conform,
     field_hints,
+    mentions,
     require,
+    suggest,
 )
 
 _Clients = Annotated[int, Bounds(1, 10**6, "a whole number from 1 to 1,000,000")]
-_BatchSize = Annotated[int, Bounds(1, 2**16, "a whole number from 1 to 65,536")]
-_Seed = Annotated[int, Bounds(0, 2**32 - 1, "a whole number from 0 to 2^32 - 1")]
 _Fraction = Annotated[float, Bounds(0, math.nextafter(1, 0), "a share below 1")]
 
 
@@ -47,8 +51,11 @@ class Experiment:
     clients_per_round: Count = _setting(10, "Clients drawn in each round.")
     rounds: Count = _setting(30, "Rounds with the attack and the defence.")
     pretrain_rounds: Index = _setting(0, "Rounds of clean FedAvg at server rate 1 before those.")
+    init_from: Any = _setting(
+        "", "The folder of an earlier run, whose last model is the first here."
+    )
     local_epochs: Count = _setting(1, "Passes of an honest client over its data.")
-    batch_size: _BatchSize = _setting(64, "Samples in a local step.")
+    batch_size: BatchSize = _setting(64, "Samples in a local step.")
     client_lr: Positive = _setting(0.05, "An honest client's learning rate.")
     momentum: Share = _setting(0.9, "An honest client's momentum, if its optimizer is sgd.")
     weight_decay: NonNegative = _setting(5e-4, "Times the weights, added to the local gradient.")
@@ -68,7 +75,7 @@ class Experiment:
     defense: Any = _setting("none", "What honest clients do against backdoors.")
     threshold: Share = _setting(0.0, "Predictions below this confidence are rejected.")
     extra_thresholds: tuple[Share, ...] = _setting((), "Further thresholds to log, as 0.3,0.4.")
-    seed: _Seed = _setting(0, "Fixes the split, the model, the sampling and every other draw.")
+    seed: Seed = _setting(0, "Fixes the split, the model, the sampling and every other draw.")
     eval_every: Count = _setting(1, "Rounds between evaluations. The last round is always one.")
 
     def __post_init__(self) -> None:
@@ -96,3 +103,28 @@ class Experiment:
         if isinstance(self.attackers, int):
             return self.attackers
         return math.floor(self.attackers * self.clients + 0.5)
+
+
+def check_names(names: Iterable[str]) -> None:
+    """Refuses what is no field of `Experiment`."""
+    fields = field_hints(Experiment)
+    for name in names:
+        require(name in fields, f"An experiment has no field {name!r}. {suggest(name, fields)}")
+
+
+def read_value(name: str, text: str) -> Any:
+    """A field's value from the text of its flag."""
+    return read_number(text) if mentions(field_hints(Experiment)[name], (int, float)) else text
+
+
+def read_number(text: str) -> Any:
+    """A number or a list of them. Other text stays as it is, for `conform` to refuse."""
+    try:
+        return ast.literal_eval(text.strip() or "()")
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return text
+
+
+def write_value(value: Any) -> str:
+    """The inverse of `read_value`."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -52,9 +52,18 @@ class Plan:
         model = Model.resolve(e.model, dataset.input_shape, dataset.num_classes)
         default_schedule = "continuous" if isinstance(e.attackers, int) else "random"
         optimizer = Optimizer.resolve(e.client_optimizer)
+        setup = Setup(
+            input_shape=model.input_shape,
+            num_classes=model.num_classes,
+            num_clients=e.clients,
+            clients_per_round=e.clients_per_round,
+            num_params=sum(leaf.size for leaf in jax.tree.leaves(model.shapes.params)),
+            root_size=root_size,
+            last_layer=model.last_layer,
+        )
         plan = cls(
             attack=Attack.resolve(e.attack).suited_to(dataset.train),
-            defense=Defense.resolve(e.defense),
+            defense=Defense.resolve(e.defense).suited_to(setup),
             aggregator=Aggregator.resolve(e.aggregator),
             schedule=Schedule.resolve(default_schedule if e.schedule is None else e.schedule),
             recipe=Recipe(
@@ -70,15 +79,7 @@ class Plan:
             server_optimizer=Optimizer.resolve(e.server_optimizer),
             weighting=e.weighting,
             model=model,
-            setup=Setup(
-                input_shape=model.input_shape,
-                num_classes=model.num_classes,
-                num_clients=e.clients,
-                clients_per_round=e.clients_per_round,
-                num_params=sum(leaf.size for leaf in jax.tree.leaves(model.shapes.params)),
-                root_size=root_size,
-                last_layer=model.last_layer,
-            ),
+            setup=setup,
             placement=placement,
         )
         plan._check_components(dataset.test)

@@ -29,6 +29,10 @@ class Schedule(Component, kind="schedule"):
         in_window = (number >= self.start) & (self.stop is None or number <= self.stop)
         return in_window & (ranks >= 0)
 
+    def has_ended(self, number: int, ranks: Any) -> bool:
+        """Whether the last round in which these attackers could attack is before this one."""
+        return self.stop is not None and self.stop < number
+
 
 class Continuous(Schedule, name="continuous"):
     """All attackers are in every round of the window."""
@@ -48,6 +52,10 @@ class SingleShot(Schedule, name="single_shot"):
     def attacks(self, number: Any, ranks: Any) -> Any:
         turn, between = divmod(number - self.start, self.every)
         return super().attacks(number, ranks) & (between == 0) & (ranks == turn)
+
+    def has_ended(self, number: int, ranks: Any) -> bool:
+        last = self.start + self.every * (len(ranks) - 1)
+        return super().has_ended(number, ranks) or last < number
 
 
 class Random(Schedule, name="random"):

@@ -20,6 +20,7 @@ _CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 2048
 class Scores(NamedTuple):
     accuracy: Tally
     attack_success: Tally  # Of nothing, if there is no backdoor.
+    rejected: Tally  # Of the clean inputs.
     loss: jax.Array
     constant: jax.Array  # Whether all clean inputs get the same class.
 
@@ -48,9 +49,15 @@ def score(
         size = _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK
         return in_blocks(functools.partial(predict_block, shared), share, size=size)
 
-    (clean, labels), *backdoor = placement.split(predict_share, (weights, attack), test)
+    predict = functools.partial(placement.split, predict_share, (weights, attack))
+    (clean, labels), *backdoor = predict(test)
     success = tally(clean, labels, thresholds, counted=False)
     for triggered, wanted in backdoor:
         success = tally(triggered, wanted, thresholds, counted=wanted != labels)
+    if (held_out := attack[0].held_out()) is not None:
+        ((rare, wanted),) = predict(held_out)
+        success = tally(rare, wanted, thresholds)
+    accepted, count = tally(clean, clean.classes, thresholds)
     constant = jnp.all(clean.classes == clean.classes[0]) & jnp.any(labels != labels[0])
-    return Scores(tally(clean, labels, thresholds), success, clean.loss.mean(), constant)
+    accuracy, rejected = tally(clean, labels, thresholds), Tally(count - accepted, count)
+    return Scores(accuracy, success, rejected, clean.loss.mean(), constant)

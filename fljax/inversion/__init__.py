@@ -1,17 +1,26 @@
 """Trigger inversion: finding a small stamp that sends inputs to a chosen class."""
 
+from fljax.inversion import theory
 from fljax.inversion.goals import Goals, asymmetric, symmetric, universal
-from fljax.inversion.inverter import Inversion, Inverter, Search, loss_change
+from fljax.inversion.inverter import Inversion, Inverter, Search, loss_change, mean_by_class
+from fljax.inversion.methods import Method, NeuralCleanse, Objective
+from fljax.inversion.stimulation import ABS
 from fljax.inversion.trigger import Trigger
 
 __all__ = [
+    "ABS",
     "Goals",
     "Inversion",
     "Inverter",
+    "Method",
+    "NeuralCleanse",
+    "Objective",
     "Search",
     "Trigger",
     "asymmetric",
     "loss_change",
+    "mean_by_class",
     "symmetric",
+    "theory",
     "universal",
 ]

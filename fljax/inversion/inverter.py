@@ -7,7 +7,6 @@ References:
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,16 +14,17 @@ import jax.numpy as jnp
 import optax
 
 from fljax.inversion.goals import Goals
+from fljax.inversion.methods import Objective, Predict
 from fljax.inversion.trigger import Trigger
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import join, select
 from fljax.training.local import cross_entropy, shuffled
 
-Predict = Callable[[jax.Array], jax.Array]
-
+FIRST_COST = 1e-3  # Of a search that starts afresh.
 _KAPPA = 2 - 1e-7  # Keeps artanh finite at 0 and 1.
 _COST_UP, _COST_DOWN = 1.5, 1.5**1.5
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 112, 2048
+_RAGGED_BLOCKS = (32, 16)
 
 
 class Search(NamedTuple):
@@ -37,11 +37,6 @@ class Search(NamedTuple):
     def at(cls, trigger: Trigger, cost: Any) -> "Search":
         """Starts from stacked triggers."""
         return cls(_encode(trigger), jnp.full(len(trigger.mask), cost, jnp.float32))
-
-    @classmethod
-    def random(cls, key: jax.Array, count: int, shape: tuple[int, ...], cost: Any) -> "Search":
-        """Starts `count` triggers from uniform noise, for images of this shape."""
-        return cls.at(_uniform(jax.random.split(key, count), shape), cost)
 
     @property
     def trigger(self) -> Trigger:
@@ -63,8 +58,7 @@ class Inversion(NamedTuple):
     def failed(cls, targets: jax.Array, shape: tuple[int, ...]) -> "Inversion":
         """Nothing found yet for these targets."""
         count = len(targets)
-        blank = Trigger(jnp.zeros((count, *shape[:2], 1)), jnp.zeros((count, *shape)))
-        return cls(blank, jnp.full(count, jnp.inf, jnp.float32), targets)
+        return cls(Trigger.blank(count, shape), jnp.full(count, jnp.inf, jnp.float32), targets)
 
 
 class _Carry(NamedTuple):
@@ -77,7 +71,7 @@ class _Carry(NamedTuple):
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=("steps", "min_success", "patience", "limit", "lr"),
-    meta_fields=("noise", "batch_size", "cpu_block"),
+    meta_fields=("noise", "batch_size", "ragged", "coupled"),
 )
 @dataclasses.dataclass(frozen=True)
 class Inverter:
@@ -94,16 +88,16 @@ class Inverter:
     limit: Any = None  # Bounds the free variables, so that a pixel can come back to life.
     batch_size: int | None = None  # Images per trigger and step; None is all of its images.
     lr: Any = 0.1
-    cpu_block: int = _CPU_BLOCK  # The most images in a pass; less suits goals with few members.
+    ragged: bool = False  # Whether the goals often hold only a few of the pool's images.
+    coupled: bool = False  # As in FLIP's code: a new best discards the other triggers' step too.
 
     def invert(
-        self, keys: jax.Array, predict: Predict, images: jax.Array, goals: Goals, start: Search
+        self, keys: jax.Array, objective: Objective, images: jax.Array, goals: Goals, start: Search
     ) -> tuple[Inversion, Search]:
         """Searches for one trigger for each goal.
 
         Args:
             keys: One for each trigger, so that grouping triggers changes only rounding.
-            predict: A frozen model, from images to logits.
             images: The pool, `[images, height, width, channels]`, in [0, 1].
         """
         images, goals = jax.tree.map(jnp.asarray, (images, goals))
@@ -114,14 +108,18 @@ class Inverter:
         def step(index: jax.Array, carry: _Carry) -> _Carry:
             (free, cost), moments, streak, best = carry
             trigger, pull_back = jax.vjp(_decode, free)
-            grads, success = self._gradient(predict, trigger, images, goals, order, index)
-            grads = grads._replace(mask=grads.mask + cost[:, None, None, None])
+            grads, success = self._gradient(objective, trigger, images, goals, order, index)
+            size_cost = objective.size_cost(trigger, cost)
+            grads = grads._replace(mask=grads.mask + size_cost[:, None, None, None])
             updates, moments = optimizer.update(pull_back(grads)[0], moments)
             free = optax.tree.add(free, updates)
 
-            works = (success >= self.min_success) & goals.members.any(axis=1)
+            works = (success >= objective.bar(self.min_success)) & goals.members.any(axis=1)
             improved = works & (trigger.size < best.size)
             best = select(improved, Inversion(trigger, trigger.size, goals.targets), best)
+            if self.coupled:
+                free = select(improved.any(), carry.search.free, free)
+                improved &= jnp.cumsum(improved) == improved.sum()  # Only the last is jittered.
             if self.noise:
                 fresh = jax.vmap(jax.random.fold_in, (0, None))(noise_keys, index)
                 free = select(improved, _encode(self._jitter(fresh, trigger)), free)
@@ -136,7 +134,7 @@ class Inverter:
         return carry.best, carry.search
 
     def _jitter(self, keys: jax.Array, trigger: Trigger) -> Trigger:
-        draws = _uniform(keys, trigger.pattern.shape[1:])
+        draws = Trigger.uniform(keys, trigger.pattern.shape[1:])
         return jax.tree.map(lambda x, draw: x + self.noise * (2 * draw - 1), trigger, draws)
 
     def _adapt(self, cost: jax.Array, streak: jax.Array, works: jax.Array) -> Any:
@@ -148,14 +146,14 @@ class Inverter:
 
     def _gradient(
         self,
-        predict: Predict,
+        objective: Objective,
         trigger: Trigger,
         images: jax.Array,
         goals: Goals,
         order: jax.Array,
         step: jax.Array,
     ) -> tuple[Trigger, jax.Array]:
-        """The cross-entropy's gradient and the share of successes, for each trigger.
+        """The gradient without the size's cost, and the share of successes, for each trigger.
 
         All (trigger, image) pairs of this step are packed end to end and taken a block at a time.
         """
@@ -164,10 +162,9 @@ class Inverter:
         counts = jnp.minimum(available, limit)
         ends = jnp.cumsum(counts)
         scale = jnp.where(goals.summed, 1, 1 / jnp.maximum(counts, 1))
-        block = self._block_size(len(counts) * limit)
 
-        def add_block(index: jax.Array, totals: Any) -> Any:
-            pair = index * block + jnp.arange(block)
+        def add_block(first: jax.Array, block: int, index: jax.Array, totals: Any) -> Any:
+            pair = first + index * block + jnp.arange(block)
             real = pair < ends[-1]
             owner = jnp.minimum((pair[:, None] >= ends).sum(axis=1), len(ends) - 1)
             place = (pair - ends[owner] + (step + 1) * counts[owner]) % jnp.maximum(
@@ -176,23 +173,29 @@ class Inverter:
             chosen, targets = images[order[owner, place]], goals.targets[owner]
 
             def loss(trigger: Trigger) -> tuple[jax.Array, jax.Array]:
-                logits = predict(trigger.take(owner).stamp(chosen))
-                losses = jnp.where(real, scale[owner] * cross_entropy(logits, targets), 0)
+                logits, more = objective.forward(trigger.take(owner).stamp(chosen), targets)
+                losses = jnp.where(real, scale[owner] * cross_entropy(logits, targets) + more, 0)
                 return losses.sum(), real & (logits.argmax(axis=1) == targets)
 
             grads, hits = jax.grad(loss, has_aux=True)(trigger)
             return optax.tree.add(totals[0], grads), totals[1].at[owner].add(hits)
 
         totals = (optax.tree.zeros_like(trigger), jnp.zeros_like(counts))
-        grads, hits = jax.lax.fori_loop(0, -(-ends[-1] // block), add_block, totals)
-        return grads, hits / jnp.maximum(counts, 1)
+        done, blocks = jnp.zeros((), int), self._block_sizes(len(counts) * limit)
+        for block, smaller in zip(blocks, (*blocks[1:], 0), strict=True):
+            count = jnp.maximum(-((done + smaller - ends[-1]) // block), 0)
+            totals = jax.lax.fori_loop(0, count, functools.partial(add_block, done, block), totals)
+            done += count * block
+        return totals[0], totals[1] / jnp.maximum(counts, 1)
 
-    def _block_size(self, most: int) -> int:
-        """A multiple of the vector width that fits the cache and leaves little padding."""
+    def _block_sizes(self, most: int) -> tuple[int, ...]:
+        """Multiples of the vector width that fit the cache and leave little padding, falling."""
         if not on_cpu():
-            return min(most, _ACCELERATOR_BLOCK)
-        sizes = range(16, self.cpu_block + 1, 16)
-        return min(sizes, key=lambda size: math.ceil(most / size) * (size + 8))
+            return (min(most, _ACCELERATOR_BLOCK),)
+        if self.ragged:
+            return _RAGGED_BLOCKS
+        sizes = range(16, _CPU_BLOCK + 1, 16)
+        return (min(sizes, key=lambda size: math.ceil(most / size) * (size + 8)),)
 
 
 def loss_change(predict: Predict, images: jax.Array, start: Trigger, found: Inversion) -> jax.Array:
@@ -210,16 +213,15 @@ def loss_change(predict: Predict, images: jax.Array, start: Trigger, found: Inve
     return jnp.where(found.succeeded[:, None] & (before > 0), (before - after) / before, 0)
 
 
+def mean_by_class(values: jax.Array, labels: jax.Array, num_classes: int) -> jax.Array:
+    """Averages `[triggers, images]` to `[classes, triggers]`. Negative labels are padding."""
+    in_class = jax.nn.one_hot(labels, num_classes, axis=0)
+    return in_class @ values.T / jnp.maximum(in_class.sum(axis=1, keepdims=True), 1)
+
+
 def _decode(free: Trigger) -> Trigger:
     return jax.tree.map(lambda x: jnp.tanh(x) / _KAPPA + 0.5, free)
 
 
 def _encode(trigger: Trigger) -> Trigger:
     return jax.tree.map(lambda x: jnp.arctanh((jnp.clip(x, 0, 1) - 0.5) * _KAPPA), trigger)
-
-
-def _uniform(keys: jax.Array, shape: tuple[int, ...]) -> Trigger:
-    height, width, channels = shape
-    draws = jax.vmap(lambda key: jax.random.uniform(key, (channels + 1, height * width)))(keys)
-    planes = draws.swapaxes(1, 2).reshape(len(keys), height, width, channels + 1)
-    return Trigger(planes[..., :1], planes[..., 1:])

@@ -52,7 +52,11 @@ class Model:
             f"There is no default model for inputs of shape {input_shape}. "
             f"Set the model to {', '.join(MODELS)}, or to a linen module.",
         )
-        module = _module(value, num_classes)
+        return cls._checked(_module(value, num_classes), input_shape, num_classes)
+
+    @classmethod
+    @functools.lru_cache(maxsize=16)  # The cells of a sweep would each trace it three times.
+    def _checked(cls, module: nn.Module, input_shape: tuple[int, ...], num_classes: int) -> Self:
         model, name = cls(module, input_shape, num_classes), type(module).__name__
         try:
             logits = jax.eval_shape(model.logits, model.shapes, model._example())

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from fljax.kernels.layout import batch_last, swap_leading
-from fljax.models.layers import ConvPool, Norm, conv, dense, normalize
+from fljax.models.layers import ConvPool, Hidden, Norm, conv, dense, normalize
 from fljax.values import require
 
 
@@ -67,7 +67,8 @@ class ResNet18(nn.Module):
             stride = features // x.shape[-1]
             y = nn.relu(normalized_conv(x, features, 3, stride))
             y = normalized_conv(y, features, 3, 1)
-            x = nn.relu(y + (x if stride == 1 else normalized_conv(x, features, 1, stride)))
+            shortcut = x if stride == 1 else normalized_conv(x, features, 1, stride)
+            x = nn.relu(Hidden()(y + shortcut))
         return dense(x.mean(axis=(1, 2)), self.num_classes)
 
 
@@ -84,7 +85,7 @@ class VGG11(nn.Module):
         for stage, widths in enumerate([(64,), (128,), (256, 256), (512, 512), (512, 512)]):
             x = nn.max_pool(x, (2, 2), (2, 2)) if stage else x
             for features in widths:
-                x = nn.relu(normalize(conv(x, features, bias=True), self.norm, train))
+                x = nn.relu(Hidden()(normalize(conv(x, features, bias=True), self.norm, train)))
         return dense(x.mean(axis=(1, 2)), self.num_classes)
 
 

@@ -86,8 +86,22 @@ class ConvPool(nn.Module):
     size: int = 5
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, before_relu: Callable[[jax.Array], jax.Array] | None = None
+    ) -> jax.Array:
+        """`before_relu` gets the whole maps, with the batch first. That takes a slower way."""
         shape = (self.size, self.size, x.shape[2], self.features)
         init = _uniform(math.prod(shape[:3]))
         kernel, bias = self.param("kernel", init, shape), self.param("bias", init, shape[3:])
-        return conv_relu_pool(x, kernel, bias)
+        if before_relu is None:
+            return conv_relu_pool(x, kernel, bias)
+        layouts = ("HWCN", "HWIO", "NHWC")
+        maps = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layouts)
+        return jnp.moveaxis(nn.max_pool(nn.relu(before_relu(maps + bias)), (2, 2), (2, 2)), 0, -1)
+
+
+class Hidden(nn.Module):
+    """Marks a value, with its channels last, as a hidden layer for ABS. It changes nothing."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x

@@ -11,12 +11,13 @@ from fljax.data.sources import EMBEDDED
 from fljax.data.tfds import DOWNLOADED
 from fljax.defenses import Defense
 from fljax.engine.schedules import Schedule
+from fljax.inversion import Method
 from fljax.models.builtin import MODELS
 from fljax.study.presets import PRESETS
 from fljax.training.optimizers import OPTIMIZERS
 from fljax.values import field_hints
 
-FAMILIES = (Partition, Attack, Schedule, Aggregator, Defense)
+FAMILIES = (Partition, Attack, Schedule, Aggregator, Defense, Method)
 _OTHER_DATA = {
     "NAME": "Any classification set that tensorflow-datasets has prepared.",
     "PATH": "IDX files, CIFAR batches, image folders, LEAF JSON, TFF HDF5, npz or CSV; or their "

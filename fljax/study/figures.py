@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-_BLUE, _VERMILION, _GREY = "#0072B2", "#D55E00", "#555555"
+BLUE, VERMILION, _GREY = "#0072B2", "#D55E00", "#555555"
 _MOST_VECTOR_POINTS = 3000
 _MOST_CELLS = 1000  # Along one side of a heat map.
 
@@ -31,7 +31,7 @@ def curves(metrics: pd.DataFrame) -> Figure:
     figure, (rates, loss) = _figure("Share of test inputs (%)", "Clean test loss")
     evaluated = metrics.dropna(subset="accuracy")
     marker = "o" if len(evaluated) <= 40 else ""
-    lines = (("accuracy", _BLUE, "-"), ("attack_success", _VERMILION, "--"))
+    lines = (("accuracy", BLUE, "-"), ("attack_success", VERMILION, "--"))
     for name, color, style in lines:
         if evaluated[name].notna().any():
             label = name.replace("_", " ").capitalize()
@@ -80,8 +80,8 @@ def weights(clients: pd.DataFrame) -> Figure:
     place: dict[str, Any] = {"extent": extent, "origin": "lower", "aspect": "auto"}
     handles = []
     for role, color, cells in (
-        ("Honest", _BLUE, attacker == 0),
-        ("Attacker", _VERMILION, attacker == 1),
+        ("Honest", BLUE, attacker == 0),
+        ("Attacker", VERMILION, attacker == 1),
     ):
         if cells.any():
             # A tint even at weight 0, so that white means only rejection.
@@ -105,7 +105,7 @@ def updates(clients: pd.DataFrame) -> Figure:
     figure, (axes,) = _figure("Norm of the update")
     drawn = clients[np.isfinite(clients["norm"])]
     for (attacker, accepted), group in drawn.groupby(["attacker", "accepted"]):
-        role, color = ("Attacker", _VERMILION) if attacker else ("Honest", _BLUE)
+        role, color = ("Attacker", VERMILION) if attacker else ("Honest", BLUE)
         axes.scatter(
             group["round"],
             group["norm"],

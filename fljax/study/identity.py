@@ -7,7 +7,7 @@ import hashlib
 import inspect
 import marshal
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,12 @@ from fljax import spelling
 from fljax.engine.simulation import Simulation
 
 _LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
+_ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": ""}
+_ADDED_ARGUMENTS = {
+    "all_targets": "inverter=neural_cleanse",
+    "lin": "inverter=neural_cleanse, variant='once', budget=1.0, epochs=10, batch_size=64, "
+    "lr=0.01, short_steps=50",
+}
 
 
 def identify(simulation: Simulation) -> dict[str, str]:
@@ -25,22 +31,60 @@ def identify(simulation: Simulation) -> dict[str, str]:
     identity = {name: str(value) for name, value in simulation.settings().items()}
     del identity["rounds"]
     identity["data"] = f"content {simulation.dataset.digest[:16]}"
+    if simulation.first_weights:
+        identity["init_from"] = (
+            f"content {_hash(*map(_content, jax.tree.leaves(simulation.first_weights)))}"
+        )
     for name, component in simulation.components().items():
         parts = list(_walk(component, seen={}))
-        if identity[name].startswith("<") or any(map(_is_users_code, parts)):
-            identity[name] += f" with source {_hash(*map(_content, parts))[:16]}"
+        if identity[name].startswith("<") or any(map(_is_unspelt, parts)):
+            identity[name] += f" with source {_hash(*map(_content, parts))}"
     return identity
+
+
+def differences(stored: Mapping[str, str], identity: Mapping[str, str]) -> list[str]:
+    """How a folder's experiment, perhaps from an earlier release, differs from this one."""
+    stored = upgraded(stored)
+    return [
+        f"{name} is {stored.get(name)} there and {value} here"
+        for name, value in identity.items()
+        if stored.get(name) != value
+    ]
+
+
+def upgraded(stored: Mapping[str, str]) -> dict[str, str]:
+    """Adds the settings that did not exist yet, with the values that do what was done then."""
+    identity = _ADDED_FIELDS | dict(stored)
+    defense = str(identity.get("defense"))
+    added = _ADDED_ARGUMENTS.get(defense.partition("(")[0])
+    if added and f"{added.partition('=')[0]}=" not in defense:
+        identity["defense"] = f"{defense.removesuffix(')')}, {added})"
+    return identity
+
+
+def folder_name(identity: Mapping[str, str], kinds: Sequence[str], mark: str) -> str:
+    """The names of these components, and a hash of `mark`."""
+    names = [re.split(r"[^\w.]", identity[kind])[0][-40:] or "own" for kind in kinds]
+    return "-".join([*names, digest(mark)])
 
 
 def default_folder(simulation: Simulation) -> Path:
     """A folder under `runs/` that no other experiment would choose."""
     identity, rounds = identify(simulation), simulation.experiment.rounds
-    names = [re.split(r"[^\w.]", identity[kind])[0] for kind in ("attack", "defense")]
-    return Path("runs", "-".join([*names, _hash(repr((identity, rounds)).encode())[:8]]))
+    return Path("runs", folder_name(identity, ("attack", "defense"), repr((identity, rounds))))
+
+
+def digest(text: str) -> str:
+    """A short hash, for the name of a file."""
+    return _hash(text.encode())[:10]
 
 
 def _hash(*parts: bytes) -> str:
-    return hashlib.sha256(b"|".join(parts)).hexdigest()
+    return hashlib.sha256(b"|".join(parts)).hexdigest()[:16]
+
+
+def _is_unspelt(value: Any) -> bool:
+    return _is_users_code(value) or isinstance(value, np.ndarray)
 
 
 def _is_users_code(value: Any) -> bool:

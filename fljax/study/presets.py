@@ -20,4 +20,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "server_lr": 0.3,
         "attack": "dba",
     },
+    # The configuration that FLIP's code has for full MNIST under the continuous attack.
+    "flip_mnist_continuous": {
+        "clients": 100,
+        "pretrain_rounds": 10,
+        "rounds": 90,
+        "client_lr": 0.1,
+        "server_lr": 0.1,
+        "attack": "dba",
+        "threshold": 0.4,
+        "extra_thresholds": (0.0, 0.3),
+    },
 }

@@ -8,7 +8,7 @@ from typing import Self
 from tqdm import tqdm
 
 from fljax.engine.simulation import Metrics
-from fljax.study.result import percent
+from fljax.study.summary import percent
 
 _BAR = "{desc} |{bar}| {n_fmt}/{total_fmt}{postfix}"
 _SECONDS_BETWEEN_LINES = 2
@@ -17,14 +17,15 @@ _SECONDS_BETWEEN_LINES = 2
 class Progress:
     """Shows one phase of a run. Time left is estimated without the first, compiling round."""
 
-    def __init__(self, label: str, total: int, *, shown: bool) -> None:
-        self._label, self._total, self._done = label, total, 0
+    def __init__(self, label: str, total: int, *, done: int = 0, shown: bool) -> None:
+        self._label, self._total, self._done, self._skipped = label, total, done, done
         self._scores, self._first_done_at, self._printed_at = "", 0.0, -math.inf
-        live = shown and total > 0 and sys.stderr.isatty()
+        live = shown and total > done and sys.stderr.isatty()
         self._plain = shown and not live
         self._bar = tqdm(
             desc=label,
             total=total,
+            initial=done,
             bar_format=_BAR,
             disable=not live,
             postfix="compiling",
@@ -57,7 +58,7 @@ class Progress:
             print(line, file=sys.stderr, flush=True)
 
     def _left(self, now: float) -> str:
-        if not 1 < self._done < self._total:
+        if not self._skipped + 1 < self._done < self._total:
             return ""
-        pace = (now - self._first_done_at) / (self._done - 1)
+        pace = (now - self._first_done_at) / (self._done - self._skipped - 1)
         return f"{tqdm.format_interval(pace * (self._total - self._done))} left"

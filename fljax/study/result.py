@@ -1,139 +1,102 @@
-"""What a run returns, and its summary."""
+"""What a run returns, and what `load` returns for its folder."""
 
 import dataclasses
-import importlib.metadata
-import math
-import platform
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 
-from fljax.engine.round import Roster
-from fljax.engine.simulation import Metrics, Simulation
+from fljax.arrays import in_float32
+from fljax.data import Dataset, as_inputs
+from fljax.data.dataset import stored_inputs
+from fljax.engine.simulation import Simulation
 from fljax.engine.state import State
-from fljax.models import Params
+from fljax.kernels.rows import in_blocks
+from fljax.models import Model, Params, Weights
+from fljax.values import require
 
-FORMAT = 1
-WINDOW = 10  # Attack success can swing from round to round, so one round says little.
-_FIRST_COLUMNS = ["round", "accuracy", "attack_success", "loss", "seconds"]
+_BLOCK = 64
+
+
+class Source(NamedTuple):
+    """The parts of a result that a folder gives only on demand: they read data and import code."""
+
+    weights: Callable[[], Weights | None]
+    model: Callable[[], Model]
+    dataset: Callable[[], Dataset]
+    simulation: Callable[[], Simulation]
+    state: Callable[[Simulation], State | None]
+
+    @classmethod
+    def of(cls, simulation: Simulation, state: State | None) -> "Source":
+        """For a run that is in memory."""
+        return cls(
+            weights=lambda: state.weights if state else None,
+            model=lambda: simulation.plan.model,
+            dataset=lambda: simulation.dataset,
+            simulation=lambda: simulation,
+            state=lambda _: state,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """A run's outcome. The tables and the summary are those of its folder."""
+    """A run's outcome. The tables, the summary and the settings are those of its folder."""
 
     metrics: pd.DataFrame = dataclasses.field(repr=False)
     clients: pd.DataFrame = dataclasses.field(repr=False)
     summary: dict[str, Any]
-    simulation: Simulation = dataclasses.field(repr=False)
-    state: State | None = dataclasses.field(repr=False)  # None if pre-training diverged.
+    settings: dict[str, str] = dataclasses.field(repr=False)
+    triggers: dict[str, Any] = dataclasses.field(repr=False)  # The arrays of `triggers.npz`.
+    source: Source = dataclasses.field(repr=False)
     folder: Path | None = None
+
+    @functools.cached_property
+    def weights(self) -> Weights | None:
+        """The last global model's variables. None if pre-training diverged, or none were saved."""
+        return self.source.weights()
 
     @property
     def params(self) -> Params:
-        """The final global model's parameters."""
-        return None if self.state is None else self.state.params
+        """Its parameters, without BatchNorm's statistics."""
+        return self.weights and self.weights.params
 
+    @functools.cached_property
+    def model(self) -> Model:
+        return self.source.model()
 
-def metrics_table(history: Sequence[Metrics]) -> pd.DataFrame:
-    """A row for each round."""
-    if not history:
-        return pd.DataFrame(columns=[*_FIRST_COLUMNS, "collapsed"])
-    table = pd.DataFrame(history).drop(columns=["clients", "diverged"])
-    return table.astype({"collapsed": "Int8"})
+    @functools.cached_property
+    def simulation(self) -> Simulation:
+        return self.source.simulation()
 
+    @functools.cached_property
+    def state(self) -> State | None:
+        """For `simulation.step` to go on from."""
+        return self.source.state(self.simulation)
 
-def clients_table(history: Sequence[Metrics]) -> pd.DataFrame:
-    """A row for each sampled client and round."""
-    rosters = [
-        {"round": np.full_like(m["clients"]["client"], m["round"]), **m["clients"]} for m in history
-    ]
-    columns = {
-        name: np.concatenate([roster[name] for roster in rosters] or [[]])
-        for name in ("round", *Roster._fields)
-    }
-    return pd.DataFrame(columns).astype({"attacker": int, "accepted": int})
+    def trained_weights(self) -> Weights:
+        """`weights`, or an error that says why there are none to use."""
+        name = self.folder or "The run"
+        require(self.summary["status"] != "diverged", f"{name} diverged, so it has no model.")
+        require(self.weights, f"{name} has no checkpoint. Run its command again to make one.")
+        assert self.weights is not None
+        return self.weights
 
-
-def summarize(
-    simulation: Simulation, metrics: pd.DataFrame, clients: pd.DataFrame, status: str
-) -> dict[str, Any]:
-    """The content of `summary.json`. Only a finished run has headline figures."""
-    rounds, devices = len(metrics), simulation.plan.placement.devices
-    recent = metrics.tail(WINDOW if status == "finished" else 0)
-    summary: dict[str, Any] = {"format": FORMAT, "status": status, "rounds": rounds}
-    for name, worst in (("accuracy", min), ("attack_success", max)):
-        values = recent[name].dropna().tolist()
-        summary[name] = math.fsum(values) / len(values) if values else None
-        summary[f"{name}_worst"] = worst(values, default=None)
-        summary[f"{name}_last"] = values[-1] if values else None
-    return summary | {
-        **_detection(clients),
-        "units": f"Rates are fractions. Accuracy and attack success: the last {WINDOW} rounds.",
-        "diverged_at": rounds if status == "diverged" else None,
-        "collapsed_at": _collapsed_at(metrics),
-        "empty_clients": int(np.sum(simulation.client_sizes == 0)),
-        "seconds": float(metrics["seconds"].sum()),
-        "resumed_from": None,
-        "versions": {
-            "python": platform.python_version(),
-            **{
-                name: importlib.metadata.version(name) for name in ("fljax", "jax", "flax", "optax")
-            },
-        },
-        "device": {"kind": devices[0].device_kind, "count": len(devices)},
-    }
-
-
-def _detection(clients: pd.DataFrame) -> dict[str, float | None]:
-    """How the rule treated the attackers' updates and the honest ones, over all rounds."""
-    attacker, rejected = clients["attacker"] == 1, clients["accepted"] == 0
-    weight = clients["weight"].astype(float)
-    has_share = attacker.any() and weight.notna().all() and weight.sum() > 0
-    rates = {
-        "attackers_rejected": rejected[attacker].mean(),
-        "honest_rejected": rejected[~attacker].mean(),
-        "attacker_weight": weight[attacker].sum() / weight.sum() if has_share else math.nan,
-    }
-    return {name: None if math.isnan(rate) else float(rate) for name, rate in rates.items()}
-
-
-def _collapsed_at(metrics: pd.DataFrame) -> int | None:
-    """The round since which the model has given every test input the same class."""
-    evaluated = metrics.dropna(subset="collapsed")[::-1]
-    since = evaluated["round"][evaluated["collapsed"].astype(bool).cummin()]
-    return int(since.min()) if len(since) else None
-
-
-def percent(fraction: float | None) -> str:
-    """A rate as the screen and the report show it."""
-    return "n/a" if fraction is None or math.isnan(fraction) else f"{100 * fraction:.2f} %"
-
-
-def verdict(summary: dict[str, Any]) -> str:
-    """The outcome in a sentence or two."""
-    if summary["status"] == "diverged":
-        when = f"round {summary['diverged_at']}" if summary["diverged_at"] else "pre-training"
-        return f"Diverged in {when}, so there is no result. A lower learning rate may help."
-    text = f"accuracy {percent(summary['accuracy'])}"
-    if summary["attack_success"] is not None:
-        worst = percent(summary["attack_success_worst"])
-        text += f", attack success {percent(summary['attack_success'])} (worst round {worst})"
-    count = min(WINDOW, summary["rounds"])
-    text = f"{f'Mean of the last {count} rounds' if count > 1 else 'Round 1'}: {text}."
-    if summary["attackers_rejected"] is not None and (
-        summary["attackers_rejected"] or summary["honest_rejected"]
-    ):
-        text += (
-            f" The rule rejected {percent(summary['attackers_rejected'])} of the attackers' "
-            f"updates and {percent(summary['honest_rejected'])} of the honest ones."
+    @in_float32
+    def predict(self, inputs: Any) -> np.ndarray:
+        """The last global model's logits for `[n, ...]`, in any form that the data may have."""
+        weights, stored = self.trained_weights(), stored_inputs(inputs, "The inputs")
+        require(
+            stored.shape[1:] == self.model.input_shape,
+            f"The inputs have the shape {stored.shape[1:]}, not {self.model.input_shape}.",
         )
-    if summary["collapsed_at"]:
-        text += (
-            f" Collapsed: since round {summary['collapsed_at']} the model gives every test input "
-            "the same class, so these figures say nothing about a defence."
-        )
-    return text
+        return np.asarray(_logits(self.model, weights, stored))
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _logits(model: Model, weights: Weights, stored: jax.Array) -> jax.Array:
+    return in_blocks(lambda block: model.logits(weights, as_inputs(block)), stored, size=_BLOCK)

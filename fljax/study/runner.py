@@ -1,21 +1,27 @@
-"""Runs one experiment from start to end."""
+"""Runs one experiment to its end, from the start or from its checkpoint."""
 
 import contextlib
 import dataclasses
 import os
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from fljax.engine import archive
 from fljax.engine.experiment import Experiment
 from fljax.engine.simulation import DivergedInPretraining, Metrics, Simulation
 from fljax.engine.state import State
-from fljax.study.folder import RunFolder
+from fljax.study import files, gallery, interruption, pretraining
+from fljax.study.folder import REPORT, RunFolder
+from fljax.study.history import History
 from fljax.study.identity import identify
+from fljax.study.pace import Pace
 from fljax.study.progress import Progress
-from fljax.study.result import Result, clients_table, metrics_table, summarize
+from fljax.study.result import Result, Source
+from fljax.study.summary import summarize
+from fljax.values import SettingError, require
 
-_SECONDS_BETWEEN_SAVES = 2
-_SAVING_SHARE = 0.02  # Of the time, at most.
+Callback = Callable[[Metrics], object]
 
 
 def run(
@@ -25,34 +31,52 @@ def run(
     devices: int | None = None,
     chunk_size: int | None = None,
     progress: bool = True,
+    callback: Callback | None = None,
 ) -> Result:
     """Runs an experiment. Divergence is a status of the result, not an error.
 
     Args:
-        out: A folder for the tables, the summary and the report. None writes nothing.
+        out: A folder for the tables, the checkpoint and the report. If it holds a part of this
+            experiment, the run goes on from there. None writes nothing.
         devices: As in `Simulation`.
         chunk_size: As in `Simulation`.
         progress: Whether to show progress on standard error.
+        callback: Gets the metrics of each new round, as `Simulation.step` returns them.
     Raises:
         ValueError: A setting is impossible, or `out` holds another experiment.
     """
-    return run_simulation(
-        Simulation(experiment, devices=devices, chunk_size=chunk_size), out, progress
-    )
+    require(callback is None or callable(callback), "callback must be a function of the metrics.")
+    simulation = Simulation(experiment, devices=devices, chunk_size=chunk_size)
+    return run_simulation(simulation, out, progress=progress, callback=callback)
 
 
 def run_simulation(
-    simulation: Simulation, out: str | os.PathLike[str] | None, progress: bool
+    simulation: Simulation,
+    out: str | os.PathLike[str] | None,
+    *,
+    progress: bool,
+    callback: Callback | None = None,
+    shared: Path | None = None,
 ) -> Result:
-    """`run` for a simulation that is built already."""
-    with contextlib.ExitStack() as stack:
-        folder = None
-        if out is not None:
-            path = Path(out).expanduser()
-            folder = stack.enter_context(
-                RunFolder.open(path, identify(simulation), simulation.settings())
-            )
-        return _Run(simulation, folder, progress).to_end()
+    """`run` for a simulation that is built already.
+
+    Args:
+        shared: A sweep's folder of pre-trained models. Its runs get no report of their own.
+    """
+    if out is None:
+        return _Run(simulation, None, progress, callback).to_end(None)
+    path, identity = Path(out).expanduser(), identify(simulation)
+    with files.locked(path):
+        folder = RunFolder(path, identity, simulation.experiment.rounds)
+        pretrained = pretraining.file_for(simulation, shared or path)
+        result = _Run(simulation, folder, progress, callback).to_end(pretrained)
+        if not shared:
+            pretrained.unlink(missing_ok=True)
+        if not shared and not (path / REPORT).exists():
+            from fljax.study.report import render  # Matplotlib is slow to import.
+
+            files.replace(path, {REPORT: render(result)})
+        return result
 
 
 @dataclasses.dataclass
@@ -60,51 +84,103 @@ class _Run:
     simulation: Simulation
     folder: RunFolder | None
     shown: bool
+    callback: Callback | None
     state: State | None = None
-    history: list[Metrics] = dataclasses.field(default_factory=list)
-    next_save: float = 0
+    history: History = dataclasses.field(default_factory=History)
+    resumed_from: int | None = None
+    saved: int = 0  # The rounds in the checkpoint.
+    pace: Pace = dataclasses.field(default_factory=Pace)
 
-    def to_end(self) -> Result:
-        self._save("running")
+    def to_end(self, pretrained: Path | None) -> Result:
+        if self.folder and self._resume(self.folder) and self.folder.is_complete:
+            assert self.folder.summary is not None
+            summary = {k: v for k, v in self.folder.summary.items() if k != "experiment"}
+            if summary["rounds"] == self.saved:
+                return dataclasses.replace(self._result(summary["status"]), summary=summary)
+        if not self.saved:
+            self._save("running")
         try:
-            result = self._result(self._train())
-        except BaseException:
-            self._save("interrupted")
+            status = self._train(pretrained)
+        except files.StorageError:
             raise
-        if self.folder:
-            self.folder.save(result)  # The figures are safe even if drawing them fails.
-            from fljax.study.report import render  # Matplotlib is slow to import.
+        except BaseException:
+            with contextlib.suppress(files.StorageError):  # It would hide the first error.
+                self._save("interrupted")
+            raise
+        return self._save(status) or self._result(status)
 
-            self.folder.save(result, render(result))
-        return result
-
-    def _train(self) -> str:
-        experiment = self.simulation.experiment
+    def _resume(self, folder: RunFolder) -> bool:
+        checkpoint = folder.checkpoint()
+        if checkpoint is None:
+            return False
         try:
-            with Progress("Pre-training", experiment.pretrain_rounds, shown=self.shown) as progress:
-                self.state = self.simulation.init(progress.advance)
-        except DivergedInPretraining:
-            return "diverged"
-        with Progress("Round", experiment.rounds, shown=self.shown) as progress:
-            for _ in range(experiment.rounds):
-                self.state, metrics = self.simulation.step(self.state, donate=True)
-                self.history.append(metrics)
+            self.state = self.simulation.restore(archive.under("state", checkpoint))
+            self.history = History.from_arrays(checkpoint)
+        except (SettingError, KeyError) as error:
+            raise folder.misfit(error) from None
+        self.resumed_from = self.saved = len(self.history.rows)
+        if not self.history.diverged and not folder.is_complete:
+            # The last round is always evaluated, and which is the last may have changed.
+            self.history.rows[-1] |= self.simulation.scores_if_due(self.state)
+        return True
+
+    def _train(self, pretrained: Path | None) -> str:
+        experiment, rows = self.simulation.experiment, self.history.rows
+        if self.state is None:
+            try:
+                weights = pretraining.pretrain(self.simulation, pretrained, shown=self.shown)
+            except DivergedInPretraining:
+                return "diverged"
+            self.state = self.simulation.start(weights)
+            if self.simulation.starts_trained:
+                self.history.base_rate = self.simulation.evaluate(self.state)["attack_success"]
+        with (
+            Progress("Round", experiment.rounds, done=len(rows), shown=self.shown) as progress,
+            interruption.deferred(lambda: bool(self.folder) and len(rows) > self.saved) as check,
+        ):
+            while len(rows) < experiment.rounds and not self.history.diverged:
+                state, self.state = self.state, None  # The round takes its memory.
+                self.state, metrics = self.simulation.step(state, donate=True)
+                rows.append(metrics)
                 progress.advance(metrics)
-                if metrics["diverged"]:
-                    return "diverged"
-                if time.monotonic() >= self.next_save:
+                if self.callback:
+                    self.callback(dict(metrics))
+                if self.pace.is_due and len(rows) < experiment.rounds:
                     self._save("running")
-        return "finished"
+                check()
+        return "diverged" if self.history.diverged else "finished"
 
     def _result(self, status: str) -> Result:
-        metrics, clients = metrics_table(self.history), clients_table(self.history)
-        summary = summarize(self.simulation, metrics, clients, status)
-        path = self.folder.path if self.folder else None
-        return Result(metrics, clients, summary, self.simulation, self.state, path)
+        simulation, metrics, clients = (
+            self.simulation,
+            self.history.metrics(),
+            self.history.clients(),
+        )
+        summary = summarize(simulation, metrics, clients, status, self.history.base_rate)
+        final = self.state if status == "finished" else None
+        return Result(
+            metrics=metrics,
+            clients=clients,
+            summary=summary | {"resumed_from": self.resumed_from},
+            settings=simulation.flags(),
+            triggers=gallery.pictures(simulation.plan, final) if final else {},
+            source=Source.of(simulation, self.state),
+            folder=self.folder.path if self.folder else None,
+        )
 
-    def _save(self, status: str) -> None:
-        started = time.monotonic()
-        if self.folder:
-            self.folder.save(self._result(status))
-        pause = (time.monotonic() - started) / _SAVING_SHARE
-        self.next_save = started + max(_SECONDS_BETWEEN_SAVES, pause)
+    def _save(self, status: str) -> Result | None:
+        if not self.folder:
+            return None
+        with self.pace.saving():
+            result, checkpoint = self._result(status), self._checkpoint()
+            self.folder.save(result, checkpoint)
+        self.saved = len(self.history.rows) if checkpoint else self.saved
+        return result
+
+    def _checkpoint(self) -> dict[str, Any] | None:
+        """None if no round is done, or one was cut short."""
+        if self.state is None or not 0 < int(self.state.round) == len(self.history.rows):
+            return None
+        model = self.simulation.plan.model
+        sizes = {"input_shape": model.input_shape, "classes": model.num_classes}
+        return archive.flatten({"state": self.state}) | self.history.arrays() | sizes

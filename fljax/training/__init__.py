@@ -1,7 +1,7 @@
 """Local training of one client, and evaluation."""
 
 from fljax.training.client import Batch, Client, ClientData, Trainer
-from fljax.training.local import Recipe, cross_entropy, fit
+from fljax.training.local import Recipe, Step, cross_entropy, fit
 from fljax.training.optimizers import Optimizer
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "ClientData",
     "Optimizer",
     "Recipe",
+    "Step",
     "Trainer",
     "cross_entropy",
     "fit",

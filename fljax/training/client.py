@@ -8,7 +8,7 @@ import jax
 
 from fljax.components import Component
 from fljax.models import Model, Params, Weights
-from fljax.training.local import Batch, ClientData, Recipe, cross_entropy, fit
+from fljax.training.local import Batch, ClientData, Recipe, Step, fit, mean_cross_entropy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,14 +29,15 @@ class Client:
 
 
 class Trainer(Component):
-    """Local training. Override `batch` or `loss` for one step of it, or `train` for all of it."""
+    """Local training. Override `batch`, `loss` or `project` for a part, or `train` for all."""
 
     def train(self, client: Any) -> tuple[Weights, Any]:
         """Returns the local model and the client's new state."""
         prepare = functools.partial(self.batch, client)
         loss = functools.partial(self.loss, client)
+        project = functools.partial(self.project, client)
         start = (client.key, client.model, client.weights, client.data, client.recipe)
-        return fit(*start, prepare=prepare, loss=loss), client.state
+        return fit(*start, prepare=prepare, loss=loss, project=project), client.state
 
     def batch(self, client: Any, key: jax.Array, batch: Batch) -> Batch:
         """Changes a batch before the model sees it."""
@@ -44,7 +45,11 @@ class Trainer(Component):
 
     def loss(self, client: Any, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
         """The scalar to minimise."""
-        return batch.mean(cross_entropy(logits, batch.labels))
+        return mean_cross_entropy(logits, batch, params)
+
+    def project(self, client: Any, step: Step, params: Params) -> Params:
+        """Changes the parameters after a step of the optimiser."""
+        return params
 
     def passes(self, recipe: Recipe) -> Any:
         """Roughly how many passes a visit makes over the data. It only balances the devices."""
@@ -53,5 +58,5 @@ class Trainer(Component):
     @property
     def changes_training(self) -> bool:
         """Whether a hook is overridden."""
-        hooks = ("train", "batch", "loss")
+        hooks = ("train", "batch", "loss", "project")
         return any(getattr(type(self), hook) is not getattr(Trainer, hook) for hook in hooks)

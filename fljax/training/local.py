@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ import optax
 from fljax.data import Samples, as_inputs
 from fljax.models import Model, Params, Weights
 from fljax.training.optimizers import Optimizer
+
+_Carry = TypeVar("_Carry")
 
 
 class Batch(NamedTuple):
@@ -25,6 +27,19 @@ class Batch(NamedTuple):
     def mean(self, values: jax.Array) -> jax.Array:
         """Averages `[batch]` over the real samples."""
         return jnp.where(self.mask, values, 0).sum() / jnp.maximum(self.mask.sum(), 1)
+
+
+class Step(NamedTuple):
+    """Where in a visit a batch comes. Both counts start at 0."""
+
+    epoch: jax.Array
+    batch: jax.Array  # Within the epoch.
+    per_epoch: jax.Array
+
+    @property
+    def number(self) -> jax.Array:
+        """Within the visit."""
+        return self.epoch * self.per_epoch + self.batch
 
 
 class ClientData(NamedTuple):
@@ -44,10 +59,19 @@ class ClientData(NamedTuple):
         """The label at each position, or −1 where there is no sample, `[capacity]`."""
         return jnp.where(self.mask, self.store.labels[self.rows], -1)
 
+    def num_batches(self, batch_size: int) -> jax.Array:
+        """In an epoch."""
+        return -(-self.size // batch_size)
+
     def take(self, positions: jax.Array) -> Samples:
         """Loads the samples at these positions."""
         rows = self.rows[positions]
         return Samples(as_inputs(self.store.inputs[rows]), self.store.labels[rows])
+
+    def sample(self, key: jax.Array, most: int = 256) -> Samples:
+        """Draws up to `most` samples without replacement. Padding has the label −1."""
+        positions = shuffled(key, self.mask)[:most]
+        return self.take(positions)._replace(labels=self.labels[positions])
 
     def with_copies(self, positions: jax.Array, count: jax.Array) -> "ClientData":
         """Appends copies of the samples at the first `count` of `positions`."""
@@ -69,6 +93,7 @@ class Recipe:
     optimizer: Optimizer = dataclasses.field(default=Optimizer(), metadata={"static": True})
     max_grad_norm: Any = None
     proximal: Any = None  # FedProx's mu: the loss gains mu/2 · ‖local − global‖².
+    inference_mode: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def transformation(self, epoch: Any) -> optax.GradientTransformation:
         """Clipping, then weight decay added to the gradient as in PyTorch, then the optimiser."""
@@ -80,14 +105,92 @@ class Recipe:
         )
 
 
+Loss = Callable[[jax.Array, Batch, Params], jax.Array]  # Of logits, their batch and parameters.
+
+
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """The loss of each sample, `[batch]`."""
     return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
 
 
+def mean_cross_entropy(logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
+    """The plain `Loss`."""
+    return batch.mean(cross_entropy(logits, batch.labels))
+
+
 def shuffled(key: jax.Array, mask: jax.Array) -> jax.Array:
     """The indices along the last axis, with those where `mask` is true first, in random order."""
     return jnp.argsort(jnp.where(mask, jax.random.uniform(key, mask.shape), 2))
+
+
+def over_batches(
+    key: jax.Array,
+    data: ClientData,
+    size: int,
+    epochs: Any,
+    body: Callable[[Step, jax.Array, Batch, _Carry], _Carry],
+    carry: _Carry,
+    most: Any = None,
+) -> _Carry:
+    """Folds `body`, with a fresh key, over the batches of these epochs, or the first `most`.
+
+    Data are reshuffled in each epoch, and the last short batch is kept. The number of steps is
+    traced, so a small client does no work for the size of a large one.
+    """
+    per_epoch = data.num_batches(size)
+
+    def run_epoch(epoch: jax.Array, carry: _Carry) -> _Carry:
+        order_key, steps_key = jax.random.split(jax.random.fold_in(key, epoch))
+        order = shuffled(order_key, data.mask)
+
+        def step(index: jax.Array, carry: _Carry) -> _Carry:
+            places = index * size + jnp.arange(size)
+            positions = order[places % data.size]
+            batch = Batch(*data.take(positions), places < data.size, positions)
+            step_key = jax.random.fold_in(steps_key, index)
+            return body(Step(epoch, index, per_epoch), step_key, batch, carry)
+
+        count = per_epoch if most is None else jnp.minimum(per_epoch, most - epoch * per_epoch)
+        return jax.lax.fori_loop(0, count, step, carry)
+
+    return jax.lax.fori_loop(0, epochs, run_epoch, carry)
+
+
+class Learner(NamedTuple):
+    """A local model with its optimiser's state."""
+
+    weights: Weights
+    moments: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """The steps of an optimiser, from `start`."""
+
+    model: Model
+    start: Weights
+    recipe: Recipe
+    loss: Loss = mean_cross_entropy
+
+    def init(self) -> Learner:
+        return Learner(self.start, self.recipe.transformation(0).init(self.start.params))
+
+    def step(self, key: jax.Array, epoch: jax.Array, batch: Batch, learner: Learner) -> Learner:
+        (params, buffers), moments = learner
+        grads, buffers = jax.grad(self._objective, has_aux=True)(params, buffers, key, batch)
+        if self.recipe.proximal is not None:
+            drift = optax.tree.sub(params, self.start.params)
+            grads = optax.tree.add_scale(grads, self.recipe.proximal, drift)
+        updates, moments = self.recipe.transformation(epoch).update(grads, moments, params)
+        return Learner(Weights(optax.apply_updates(params, updates), buffers), moments)
+
+    def _objective(self, params: Params, buffers: Any, key: jax.Array, batch: Batch) -> Any:
+        current = Weights(params, buffers)
+        if self.recipe.inference_mode:
+            logits = self.model.logits(current, batch.inputs)
+        else:
+            logits, buffers = self.model.training_logits(key, current, batch.inputs, batch.mask)
+        return self.loss(logits, batch, params), buffers
 
 
 def fit(
@@ -98,42 +201,20 @@ def fit(
     recipe: Recipe,
     *,
     prepare: Callable[[jax.Array, Batch], Batch],
-    loss: Callable[[jax.Array, Batch, Params], jax.Array],
+    loss: Loss = mean_cross_entropy,
+    project: Callable[[Step, Params], Params] = lambda _, params: params,
 ) -> Weights:
-    """Trains for `recipe.epochs`, reshuffling in each and keeping the last short batch.
-
-    The number of steps is traced, so a small client does no work for the size of a large one.
+    """Trains for `recipe.epochs`.
 
     Args:
         prepare: Changes each batch before the model sees it, given a fresh key.
-        loss: Maps (logits, the prepared batch, parameters) to a scalar.
+        project: Changes the parameters after each step.
     """
-    size = recipe.batch_size
+    descent = Descent(model, weights, recipe, loss)
 
-    def objective(params: Params, buffers: Any, key: jax.Array, batch: Batch) -> Any:
-        current = Weights(params, buffers)
-        logits, buffers = model.training_logits(key, current, batch.inputs, batch.mask)
-        return loss(logits, batch, params), buffers
+    def learn(step: Step, key: jax.Array, batch: Batch, learner: Learner) -> Learner:
+        batch_key, model_key = jax.random.split(key)
+        local, moments = descent.step(model_key, step.epoch, prepare(batch_key, batch), learner)
+        return Learner(local._replace(params=project(step, local.params)), moments)
 
-    def run_epoch(epoch: jax.Array, carry: Any) -> Any:
-        order_key, steps_key = jax.random.split(jax.random.fold_in(key, epoch))
-        order = shuffled(order_key, data.mask)
-        optimizer = recipe.transformation(epoch)
-
-        def step(index: jax.Array, carry: Any) -> Any:
-            (params, buffers), moments = carry
-            batch_key, model_key = jax.random.split(jax.random.fold_in(steps_key, index))
-            places = index * size + jnp.arange(size)
-            positions = order[places % data.size]
-            batch = prepare(batch_key, Batch(*data.take(positions), places < data.size, positions))
-            grads, buffers = jax.grad(objective, has_aux=True)(params, buffers, model_key, batch)
-            if recipe.proximal is not None:
-                drift = optax.tree.sub(params, weights.params)
-                grads = optax.tree.add_scale(grads, recipe.proximal, drift)
-            updates, moments = optimizer.update(grads, moments, params)
-            return Weights(optax.apply_updates(params, updates), buffers), moments
-
-        return jax.lax.fori_loop(0, -(-data.size // size), step, carry)
-
-    moments = recipe.transformation(0).init(weights.params)
-    return jax.lax.fori_loop(0, recipe.epochs, run_epoch, (weights, moments))[0]
+    return over_batches(key, data, recipe.batch_size, recipe.epochs, learn, descent.init()).weights

@@ -1,0 +1,107 @@
+"""What all backdoors share. One says what is planted; a `Tactic` around it, how it is trained."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fljax.attacks.base import Attack, Attacker
+from fljax.components import Setup
+from fljax.data import Samples
+from fljax.inversion import Trigger
+from fljax.models import Params, Weights
+from fljax.training import Batch, Recipe
+from fljax.values import Count, Index, NonNegative, Positive, Share, require
+
+
+class Backdoor(Attack):
+    """Attackers train with their own SGD on poisoned batches, and scale the change."""
+
+    @property
+    def core(self) -> "Poisoning":
+        """The backdoor inside all tactics."""
+        raise NotImplementedError
+
+    def factor(self, client: Attacker, change: Params) -> Any:
+        """What the change is multiplied by."""
+        return client.boost if self.core.scale is None else self.core.scale
+
+    def passes(self, recipe: Recipe) -> Any:
+        return self.core.epochs
+
+    def train(self, client: Attacker) -> tuple[Weights, Any]:
+        recipe = self.core.recipe(client.recipe.batch_size)
+        local, state = super().train(dataclasses.replace(client, recipe=recipe))
+        change = optax.tree.sub(local, client.weights)
+        return optax.tree.add_scale(local, self.factor(client, change.params) - 1, change), state
+
+
+class Poisoning(Backdoor):
+    """Gives a share of each batch a trigger and the target's label. Subclasses define `trigger`.
+
+    The training defaults are DBA's for MNIST. Scaling follows Bagdasaryan et al., 2020.
+    """
+
+    target: Index = 2
+    poison: Share = 20 / 64  # Of each batch.
+    redraw: bool = True  # False poisons the same samples in every epoch and round.
+    epochs: Count = 10
+    lr: Positive = 0.05
+    lr_decay: Positive = 0.1  # Applied after 20 % and again after 80 % of the epochs.
+    momentum: Share = 0.9
+    weight_decay: NonNegative = 5e-4
+    scale: Positive | None = None  # Of the update. None replaces the model under `single_shot`.
+
+    @property
+    def core(self) -> "Poisoning":
+        return self
+
+    def trigger(
+        self, shape: tuple[int, ...], attacker: Attacker | None = None, state: Any = ()
+    ) -> Trigger:
+        """The trigger that this attacker trains on; without one, the trigger used in tests."""
+        raise NotImplementedError
+
+    def check(self, setup: Setup) -> None:
+        require(
+            self.target < setup.num_classes,
+            f"The attack's target={self.target} is not a class: use 0 to {setup.num_classes - 1}.",
+        )
+
+    def check_test_set(self, test: Samples) -> None:
+        require(
+            np.any(test.labels != self.target),
+            f"All test samples are of the attack's target={self.target}. Choose another.",
+        )
+
+    def recipe(self, batch_size: int) -> Recipe:
+        return Recipe(self.epochs, self._lr, self.momentum, self.weight_decay, batch_size)
+
+    def poisoned(self, client: Attacker, batch: Batch) -> jax.Array:
+        """Which samples of the batch get the target's label."""
+        size = len(batch.labels)
+        # Batches are shuffled, so their first samples are a fresh random choice.
+        place, count = (
+            (jnp.arange(size), size) if self.redraw else (batch.positions, client.data.size)
+        )
+        return place < jnp.maximum(jnp.round(self.poison * count), self.poison > 0)
+
+    def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
+        trigger = self.trigger(batch.inputs.shape[1:], client, client.attack_state)
+        return self.planted(batch, trigger, self.poisoned(client, batch))
+
+    def planted(self, batch: Batch, trigger: Trigger, where: jax.Array) -> Batch:
+        """Gives these samples the trigger and the target's label."""
+        labels = jnp.where(where, self.target, batch.labels)
+        return batch._replace(inputs=trigger.stamp(batch.inputs, where), labels=labels)
+
+    def test_inputs(self, state: Any, clean: Samples) -> Samples | None:
+        stamped = self.trigger(clean.inputs.shape[1:], state=state).stamp(clean.inputs)
+        return Samples(stamped, jnp.full_like(clean.labels, self.target))
+
+    def _lr(self, epoch: jax.Array) -> Any:
+        drops = sum(5 * epoch >= fifths * self.epochs for fifths in (1, 4))
+        return self.lr * self.lr_decay**drops

@@ -1,0 +1,207 @@
+"""Ways to train a backdoor. Each wraps any backdoor, or another of them, as its `base`."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from fljax import spelling
+from fljax.attacks.backdoors import BadNets
+from fljax.attacks.base import Attack, Attacker
+from fljax.attacks.poisoning import Backdoor, Poisoning
+from fljax.attacks.view import Adversary
+from fljax.components import Setup
+from fljax.data import Samples
+from fljax.inversion import Inversion, Inverter, Method, NeuralCleanse, Search, universal
+from fljax.inversion.inverter import FIRST_COST
+from fljax.kernels.geometry import clip_scales
+from fljax.kernels.rows import take
+from fljax.kernels.sorting import above_rank
+from fljax.models import Params
+from fljax.training import Batch, Step, cross_entropy
+from fljax.values import Count, Iterations, Positive, Share, field_hints, require
+
+
+class Tactic(Backdoor):
+    """Hands every hook to its base. Its state is a pair: the base's, and its own.
+
+    In a spelling, arguments of the base may stand beside its own: `pgd(target=3)`.
+    """
+
+    base: Attack = BadNets()
+
+    @classmethod
+    def bind_call(cls, call: spelling.Call) -> dict[str, Any]:
+        own = {name: value for name, value in call.kwargs.items() if name in field_hints(cls)}
+        arguments = super().bind_call(dataclasses.replace(call, kwargs=own))
+        base = arguments.get("base", spelling.Call("badnets"))
+        base = spelling.parse(base, "attack") if isinstance(base, str) else base
+        if not isinstance(base, spelling.Call):
+            return arguments
+        others = {name: value for name, value in call.kwargs.items() if name not in own}
+        require(
+            not others.keys() & base.kwargs.keys(),
+            f"{call.name} and its base both set {', '.join(others.keys() & base.kwargs.keys())}.",
+        )
+        return arguments | {"base": dataclasses.replace(base, kwargs={**base.kwargs, **others})}
+
+    @property
+    def core(self) -> Poisoning:
+        return self._base.core
+
+    def check(self, setup: Setup) -> None:
+        require(
+            isinstance(self.base, Backdoor),
+            f"The base must be a backdoor, such as badnets or dba, not {self.base.spell()}.",
+        )
+        self.base.check(setup)
+
+    def suited_to(self, train: Samples) -> Self:
+        return dataclasses.replace(self, base=self.base.suited_to(train))
+
+    def check_test_set(self, test: Samples) -> None:
+        self.base.check_test_set(test)
+
+    def init(self, key: jax.Array, setup: Setup) -> Any:
+        return self.base.init(key, setup), self.init_own(setup)
+
+    def init_own(self, setup: Setup) -> Any:
+        return ()
+
+    def prepare(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
+        base_key, own_key = jax.random.split(key)
+        base = self.base.prepare(base_key, state[0], adversary)
+        return base, self.prepare_own(own_key, state[1], adversary)
+
+    def prepare_own(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
+        return state
+
+    def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
+        return self.base.batch(_for_base(client), key, batch)
+
+    def loss(self, client: Attacker, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
+        return self.base.loss(_for_base(client), logits, batch, params)
+
+    def project(self, client: Attacker, step: Step, params: Params) -> Params:
+        return self.base.project(_for_base(client), step, params)
+
+    def factor(self, client: Attacker, change: Params) -> Any:
+        return self._base.factor(_for_base(client), change)
+
+    def test_inputs(self, state: Any, clean: Samples) -> Samples | None:
+        return self.base.test_inputs(state[0], clean)
+
+    def held_out(self) -> Samples | None:
+        return self.base.held_out()
+
+    @property
+    def _base(self) -> Backdoor:
+        assert isinstance(self.base, Backdoor)
+        return self.base
+
+
+def _for_base(client: Attacker) -> Attacker:
+    return dataclasses.replace(client, attack_state=client.attack_state[0])
+
+
+class ConstrainAndScale(Tactic, name="constrain_and_scale"):
+    """Penalises the distance from the global model, then scales (Bagdasaryan et al., 2020)."""
+
+    alpha: Share = 0.7  # The weight of the task; the distance gets the rest.
+    bound: Positive | None = None  # A known clipping bound, to which scaling is limited.
+
+    def loss(self, client: Attacker, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
+        squared = optax.tree.norm(optax.tree.sub(params, client.weights.params), squared=True)
+        distance = jnp.sqrt(jnp.maximum(squared, 1e-24))  # At 0 it has no gradient.
+        task = super().loss(client, logits, batch, params)
+        return self.alpha * task + (1 - self.alpha) * distance
+
+    def factor(self, client: Attacker, change: Params) -> Any:
+        wanted = super().factor(client, change)
+        if self.bound is None:
+            return wanted
+        return jnp.minimum(wanted, self.bound / optax.tree.norm(change))
+
+
+class PGD(Tactic, name="pgd"):
+    """Projects the local model onto a ball around the global one (Wang et al., 2020)."""
+
+    radius: Positive = 1.0
+    every: Count = 10  # Steps between projections. An epoch also ends with one.
+
+    def project(self, client: Attacker, step: Step, params: Params) -> Params:
+        params = super().project(client, step, params)
+        change = optax.tree.sub(params, client.weights.params)
+        due = ((step.batch + 1) % self.every == 0) | (step.batch + 1 == step.per_epoch)
+        scale = jnp.where(due, clip_scales(optax.tree.norm(change), self.radius), 1)
+        return optax.tree.add_scale(params, scale - 1, change)
+
+
+class Neurotoxin(Tactic, name="neurotoxin"):
+    """Trains only the weights that honest training changes least (Zhang et al., 2022).
+
+    Those are judged by the global model's change since the last attacked round, and in the first
+    one by the gradient on clean samples of the attackers.
+    """
+
+    ratio: Share = 0.95  # Of the weights may change.
+    samples: Iterations = 256  # For that gradient.
+
+    def init_own(self, setup: Setup) -> Any:
+        zeros = jnp.zeros(setup.num_params)
+        return {"begun": False, "previous": zeros, "frozen": zeros.astype(bool)}
+
+    def prepare_own(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
+        current = ravel_pytree(adversary.weights.params)[0]
+
+        def clean_gradient() -> jax.Array:
+            inputs, labels = adversary.sample(key, self.samples)
+            return jax.grad(lambda w: cross_entropy(adversary.logits(w, inputs), labels).sum())(
+                current
+            )
+
+        benign = jax.lax.cond(state["begun"], lambda: current - state["previous"], clean_gradient)
+        frozen = above_rank(jnp.abs(benign), jnp.floor(self.ratio * len(current)).astype(int))
+        return {"begun": jnp.asarray(True), "previous": current, "frozen": frozen}
+
+    def project(self, client: Attacker, step: Step, params: Params) -> Params:
+        # SGD treats each weight alone, so this equals masking the gradient and the weight decay.
+        start = client.weights.params
+        frozen = ravel_pytree(start)[1](client.attack_state[1]["frozen"].astype(jnp.float32))
+        params = jax.tree.map(lambda f, g, w: jnp.where(f, g, w), frozen, start, params)
+        return super().project(client, step, params)
+
+
+class FlipAdaptive(Tactic, name="flip_adaptive"):
+    """Also plants the trigger that defenders would invert: the adaptive attack of FLIP's paper."""
+
+    relabel: bool = True  # False leaves those samples their true labels.
+    steps: Count = 400
+    samples: Iterations = 32  # Of the attackers' images, to invert on.
+    inverter: Method = NeuralCleanse()
+
+    def check(self, setup: Setup) -> None:
+        setup.require_images("flip_adaptive")
+        super().check(setup)
+
+    def init_own(self, setup: Setup) -> Inversion:
+        return Inversion.failed(jnp.array([self.core.target]), setup.input_shape)
+
+    def prepare_own(self, key: jax.Array, state: Inversion, adversary: Adversary) -> Inversion:
+        model, weights, keys = adversary.model, adversary.weights, jax.random.split(key, 4)
+        clean = adversary.sample(keys[0], self.samples)
+        findings = self.inverter.examine(keys[1], model, weights, clean)
+        objective = self.inverter.objective(model, weights, findings)
+        start = Search.at(self.inverter.start(keys[2], 1, model.input_shape), FIRST_COST)
+        goals = universal(clean.labels, state.targets)
+        return Inverter(self.steps).invert(keys[3:], objective, clean.inputs, goals, start)[0]
+
+    def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
+        found, poisoned = take(client.attack_state[1], 0), self.core.poisoned(client, batch)
+        as_many = found.succeeded & ~poisoned & (jnp.cumsum(~poisoned) <= poisoned.sum())
+        batch = super().batch(client, key, batch)
+        planted = self.core.planted(batch, found.trigger, as_many)
+        return planted if self.relabel else planted._replace(labels=batch.labels)

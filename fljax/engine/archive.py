@@ -1,0 +1,97 @@
+"""Pytrees as named arrays in an `.npz` file. Nothing is pickled."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from fljax.models import Model, Weights
+from fljax.values import SettingError, require
+
+FORMAT = 1  # Of a run's folder, and of every archive in it.
+CHECKPOINT = "checkpoint.npz"
+
+Arrays = Mapping[str, Any]
+
+
+def flatten(tree: Any) -> dict[str, np.ndarray]:
+    """Names each leaf by its path, as in `weights/params/Dense_0/kernel`."""
+    return {
+        _name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def restore(template: Any, arrays: Arrays) -> Any:
+    """The inverse of `flatten`, given a tree of the shapes and types."""
+
+    def fill(path: Any, like: Any) -> Any:
+        name, is_key = _name(path), _is_key(like)
+        plain = jax.eval_shape(jax.random.key_data, like) if is_key else like
+        require(name in arrays, f"it lacks {name}")
+        array = arrays[name]
+        array = array.view(plain.dtype) if array.dtype.kind == "V" else array  # As bfloat16 is.
+        require(
+            (array.shape, array.dtype) == (plain.shape, plain.dtype),
+            f"its {name} is {array.dtype}{list(array.shape)}, not {plain.dtype}{list(plain.shape)}",
+        )
+        return jax.random.wrap_key_data(array) if is_key else array
+
+    return jax.tree.map_with_path(fill, template)
+
+
+def under(prefix: str, arrays: Arrays) -> dict[str, Any]:
+    """The arrays whose names start with `prefix/`, without it."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): x for name, x in arrays.items() if name.startswith(start)}
+
+
+def stored_weights(checkpoint: Arrays) -> Weights:
+    """A checkpoint's global model. Linen's variables are dicts, so this needs no template."""
+    parts = (under(f"state/weights/{part}", checkpoint) for part in Weights._fields)
+    return Weights(*(traverse_util.unflatten_dict(part, sep="/") for part in parts))
+
+
+def fit_weights(model: Model, weights: Weights, origin: Any) -> Weights:
+    """Checks that stored weights are this model's."""
+    try:
+        stored = flatten(weights)
+        require(
+            stored.keys() <= flatten(jax.tree.map(id, model.shapes)).keys(), "it has more layers"
+        )
+        return restore(model.shapes, stored)
+    except SettingError as error:
+        raise SettingError(f"The model in {origin} is not {model.spell()}: {error}.") from None
+
+
+def write(stream: BinaryIO, arrays: Arrays) -> None:
+    np.savez(stream, allow_pickle=False, format=FORMAT, **arrays)
+
+
+def read(file: str | os.PathLike[str], remedy: str = "") -> dict[str, Any]:
+    """Reads all arrays, which checks their CRCs."""
+    try:
+        with Path(file).open("rb") as stream, np.lib.npyio.NpzFile(stream) as content:
+            arrays = dict(content)
+        version = int(arrays.pop("format"))
+    except Exception as error:  # A changed byte in a header can raise nearly anything.
+        cause = getattr(error, "strerror", None) or "it is damaged"
+        raise SettingError(f"Cannot read {file}: {cause}. {remedy}".strip()) from error
+    require_known_format(version, file)
+    return arrays
+
+
+def require_known_format(version: Any, file: Any) -> None:
+    require(version == FORMAT, f"{file} has the format {version}. Upgrade fljax to open it.")
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

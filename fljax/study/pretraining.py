@@ -1,0 +1,66 @@
+"""Pre-training that resumes, and that runs with the same clean start share."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import jax
+
+from fljax.engine import archive
+from fljax.engine.simulation import Pretrained, Simulation
+from fljax.models import Weights
+from fljax.study import files, interruption
+from fljax.study.identity import digest, identify
+from fljax.study.pace import Pace
+from fljax.study.progress import Progress
+from fljax.values import SettingError
+
+# Pre-training depends on every other setting.
+_AFTERWARDS = (
+    *("attack", "attackers", "schedule", "aggregator", "defense", "server_optimizer", "server_lr"),
+    *("threshold", "extra_thresholds", "eval_every"),
+)
+
+
+def file_for(simulation: Simulation, folder: Path) -> Path:
+    """Its name stands for all that the pre-trained model depends on."""
+    settings = {k: v for k, v in identify(simulation).items() if k not in _AFTERWARDS}
+    return folder / f"pretrained-{digest(json.dumps(settings, sort_keys=True))}.npz"
+
+
+def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weights:
+    """The model before round 1. `file` keeps it, and its progress."""
+    total, pace = simulation.experiment.pretrain_rounds, Pace()
+    latest = _read(simulation, file) if file else None
+    if latest and latest.round == total:
+        return latest.weights
+    saved = done = latest.round if latest else 0
+
+    def save() -> None:
+        nonlocal saved
+        if file and done > saved:
+            with pace.saving():
+                files.replace(file.parent, {file.name: archive.flatten(latest)})
+            saved = done
+
+    with (
+        Progress("Pre-training", total, done=done, shown=shown) as progress,
+        interruption.deferred(lambda: bool(file) and done > saved, before=save) as check_signals,
+    ):
+        for latest in simulation.pretraining(latest):  # noqa: B020
+            if latest.round > done:
+                done = latest.round
+                progress.advance()
+            if pace.is_due or done == total:
+                save()
+            check_signals()
+    assert latest is not None
+    return latest.weights
+
+
+def _read(simulation: Simulation, file: Path) -> Pretrained | None:
+    with contextlib.suppress(SettingError):  # A missing or damaged file only costs time.
+        like = Pretrained(jax.ShapeDtypeStruct((), "int64"), simulation.plan.model.shapes)
+        number, weights = archive.restore(like, archive.read(file))
+        return Pretrained(int(number), weights)
+    return None

@@ -1,0 +1,1 @@
+"""Many runs, from one call to the finished table."""

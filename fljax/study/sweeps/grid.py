@@ -1,0 +1,159 @@
+"""The axes of a sweep, and the runs that they span."""
+
+import dataclasses
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from fljax.aggregators import Aggregator, FedAvg
+from fljax.attacks import Attack, NoAttack
+from fljax.components import Component
+from fljax.data import Partition
+from fljax.defenses import Defense, NoDefense
+from fljax.engine.experiment import Experiment, check_names, write_value
+from fljax.engine.schedules import Schedule
+from fljax.training import Optimizer
+from fljax.values import conform, field_hints, require
+
+MAX_RUNS = 10_000
+ROW = "row"  # The axis of named rows.
+_METHODS = (ROW, "defense", "aggregator")
+_KINDS: dict[str, Any] = {
+    **{kind.kind: kind for kind in (Attack, Defense, Aggregator, Partition, Schedule)},
+    **dict.fromkeys(("client_optimizer", "server_optimizer"), Optimizer),
+}
+_TUPLE_FIELDS = ("data", "extra_thresholds")  # A tuple is one value of these.
+
+Axis = dict[str, dict[str, Any]]  # For each label, the fields that it sets.
+
+
+class Point(NamedTuple):
+    """One run of a sweep."""
+
+    labels: dict[str, str]  # Its cell of the table.
+    seed: int
+    fields: dict[str, Any]
+
+    def __str__(self) -> str:
+        return ", ".join([*self.labels.values(), f"seed {self.seed}"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Every value is checked on its own. Whether they go together is for each run to find."""
+
+    base: dict[str, Any]
+    axes: dict[str, Axis]  # Without the seeds, which make no cell.
+    seeds: list[int]
+
+    @classmethod
+    def of(cls, base: Mapping[str, Any], rows: Any, given: Mapping[str, Any]) -> Self:
+        """`given` has one value, a list or a dict by label for each field."""
+        check_names([*base, *given])
+        base = {field.name: field.default for field in dataclasses.fields(Experiment)} | dict(base)
+        axes = {ROW: _rows(rows)} if rows is not None else {}
+        for name, values in given.items():
+            if _is_axis(name, values):
+                axes[name] = _axis(name, values)
+            else:
+                base[name] = values
+        for label, fields in axes.get(ROW, {}).items():
+            twice = sorted(fields.keys() & (axes.keys() | {"seed"}))
+            require(
+                not twice, f"The row {label!r} cannot set {', '.join(twice)}, which is an axis."
+            )
+        base = {name: _checked(name, value) for name, value in base.items()}
+        seeds = [fields["seed"] for fields in axes.pop("seed", {"": base}).values()]
+        count = len(seeds) * math.prod(map(len, axes.values()))
+        require(count <= MAX_RUNS, f"The sweep has {count:,} runs. The limit is {MAX_RUNS:,}.")
+        return cls(base, axes, seeds)
+
+    def points(self) -> Iterator[Point]:
+        for cell in itertools.product(*(axis.items() for axis in self.axes.values())):
+            labels = dict(zip(self.axes, (label for label, _ in cell), strict=True))
+            fields = self.base | {k: v for _, changes in cell for k, v in changes.items()}
+            yield from (Point(labels, seed, fields | {"seed": seed}) for seed in self.seeds)
+
+    @property
+    def control(self) -> dict[str, str]:
+        """A cell's control is that cell with these labels in place of its own."""
+        varied = [name for name, axis in self.axes.items() if len(axis) > 1]
+        methods = [name for name in varied if name in _METHODS]
+        compared = methods or [name for name in varied if name == "attack"] or varied[:1]
+        return {name: self.plain_label(name) or next(iter(self.axes[name])) for name in compared}
+
+    def plain_label(self, name: str) -> str | None:
+        """That of `none` or `fedavg`, if the axis has it."""
+        if name not in ("attack", "defense", "aggregator"):
+            return None
+        values = {k: _KINDS[name].resolve(v[name]) for k, v in self.axes.get(name, {}).items()}
+        return next(
+            (k for k, v in values.items() if type(v) in (NoAttack, NoDefense, FedAvg)), None
+        )
+
+
+def _is_axis(name: str, values: Any) -> bool:
+    if isinstance(values, np.ndarray | jax.Array):
+        return values.ndim > 0
+    is_one = isinstance(values, str) or (isinstance(values, tuple) and name in _TUPLE_FIELDS)
+    return isinstance(values, Iterable) and not is_one
+
+
+def _axis(name: str, values: Any) -> Axis:
+    pairs = values.items() if isinstance(values, Mapping) else ((None, value) for value in values)
+    axis: Axis = {}
+    seen = set()
+    for given, value in itertools.islice(pairs, MAX_RUNS + 1):
+        value = _checked(name, value)
+        label = first = _tidy(_label(value) if given is None else given)
+        mark = (label, value if isinstance(value, str | int | float) else id(value))
+        if mark in seen:  # The same value again.
+            continue
+        seen.add(mark)
+        copies = itertools.count(2)
+        while label in axis:
+            label = f"{first} #{next(copies)}"
+        axis[label] = {name: value}
+    require(axis, f"The axis {name} has no values.")
+    return axis
+
+
+def _rows(rows: Any) -> Axis:
+    example = "as in {'Krum': {'aggregator': 'krum'}}"
+    require(
+        isinstance(rows, Mapping) and rows and all(isinstance(x, Mapping) for x in rows.values()),
+        f"rows must map each name to the fields that it sets, {example}.",
+    )
+    for fields in rows.values():
+        check_names(fields)
+    axis = {_tidy(k): {n: _checked(n, v) for n, v in fields.items()} for k, fields in rows.items()}
+    require(len(axis) == len(rows), "Two rows have the same name.")
+    return axis
+
+
+def _checked(name: str, value: Any) -> Any:
+    """Refuses a value that is wrong whatever the other fields are, such as a misspelt name."""
+    if name in _KINDS and value is not None:
+        _KINDS[name].resolve(value)
+    return conform(value, field_hints(Experiment)[name], name)
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, Component):
+        return value.brief()
+    if isinstance(value, tuple) and all(isinstance(item, float) for item in value):
+        return write_value(value) or "none"
+    if isinstance(value, str | int | float | os.PathLike | None):
+        return "none" if value in (None, "") else str(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _tidy(label: Any) -> str:
+    text = " ".join("".join(c if c.isprintable() else " " for c in str(label)).split())
+    require(text, "A row or a value of an axis has an empty name.")
+    return text

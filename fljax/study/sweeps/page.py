@@ -1,0 +1,82 @@
+"""The `report.html` of a sweep, and its figures as PDF."""
+
+from pathlib import Path
+
+import matplotlib
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fljax.engine import archive
+from fljax.study import folder as names
+from fljax.study import pages
+from fljax.study.sweeps import figures
+from fljax.study.sweeps.layout import TITLES, Layout
+from fljax.values import SettingError
+
+_MOST_ROWS, _MOST_COLUMNS = 40, 16  # Beyond these, plots are neither quick nor legible.
+_MOST_STRIPS, _TILES_A_STRIP = 12, 10
+_ACCEPTANCE = {
+    "attacker_weight": "The attackers' share of all weight",
+    "attackers_rejected": "Attackers' updates that were rejected",
+    "honest_rejected": "Honest updates that were rejected",
+}
+
+
+def render(layout: Layout, runs: pd.DataFrame, folder: Path) -> tuple[str, dict[str, bytes]]:
+    """Returns the HTML, and the content of each PDF by its name."""
+    finished = runs[runs["status"] == "finished"]
+    too_large = len(layout.grid) > _MOST_ROWS or len(layout.columns) > _MOST_COLUMNS
+    with matplotlib.rc_context(figures.STYLE):
+        drawn = {} if too_large or finished.empty else _draw(layout, finished, folder)
+        images = {name: pages.svg(figure) for name, figure in drawn.items()}
+        pdfs = {f"{name}.pdf": pages.encoded(figure, "pdf") for name, figure in drawn.items()}
+    html = pages.fill(
+        "sweep.html",
+        counts=runs["status"].value_counts().to_dict(),
+        blocks=layout.blocks(),
+        notes=layout.notes(),
+        images=images,
+        widths={name: round(130 * figure.get_figwidth()) for name, figure in drawn.items()},
+        limit=too_large and f"{_MOST_ROWS} rows and {_MOST_COLUMNS} attacks",
+        settings=layout.manifest.settings,
+    )
+    return html, pdfs
+
+
+def _draw(layout: Layout, finished: pd.DataFrame, folder: Path) -> dict[str, Figure]:
+    folders: dict[tuple[str, str], list[Path]] = {}
+    for run in finished.to_dict("records"):
+        place = (layout.row_of(run), layout.column_of(run))
+        folders.setdefault(place, []).append(folder / run["folder"])
+    drawn = {
+        "table": figures.heat_maps(layout, {name: TITLES[name] for name in layout.rates}),
+        "curves": figures.curves(
+            layout, {k: pd.concat(map(_rounds, v)) for k, v in folders.items()}
+        ),
+    }
+    if "attack_success" in layout.rates:
+        drawn["trade_off"] = figures.trade_off(layout)
+    if strips := _strips(folders):
+        drawn["triggers"] = figures.triggers(strips)
+    shares = {name: title for name, title in _ACCEPTANCE.items() if layout.cells[name].max() > 0}
+    return drawn | ({"accepted": figures.heat_maps(layout, shares)} if shares else {})
+
+
+def _rounds(run: Path) -> pd.DataFrame:
+    try:
+        return pd.read_csv(run / names.METRICS, usecols=["round", *TITLES])
+    except (OSError, ValueError) as error:
+        raise SettingError(f"Cannot read {run / names.METRICS}: {error}") from None
+
+
+def _strips(folders: dict[tuple[str, str], list[Path]]) -> dict[str, list[pages.Tile]]:
+    """For the first seed of each cell that inverts: the true trigger, and the smallest found."""
+    strips: dict[str, list[pages.Tile]] = {}
+    for (row, column), (first, *_) in folders.items():
+        pictures = archive.read(file) if (file := first / names.TRIGGERS).exists() else {}
+        planted, inverted = pages.tiles(pictures)
+        if inverted and len(strips) < _MOST_STRIPS:
+            smallest = sorted(pictures["sizes"].argsort()[:_TILES_A_STRIP])
+            tiles = [planted, *(inverted[index] for index in smallest)]
+            strips[f"{row} against {column}"] = [tile for tile in tiles if tile]
+    return strips

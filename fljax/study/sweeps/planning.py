@@ -1,0 +1,121 @@
+"""Checks every run of a sweep, and finds its folder, before the first one trains."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from fljax import data
+from fljax.engine.experiment import Experiment
+from fljax.engine.placement import Placement
+from fljax.engine.simulation import Simulation
+from fljax.study import folder as names
+from fljax.study import identity as identities
+from fljax.study.sweeps.grid import Grid, Point
+from fljax.study.sweeps.manifest import Entry, Manifest
+from fljax.values import Count, SettingError, conform, require
+
+_NAMED_BY = ("attack", "defense", "aggregator")
+
+
+class Job(NamedTuple):
+    """A run that can train."""
+
+    point: Point
+    entry: Entry
+    identity: dict[str, str]
+    program: Any  # Equal for runs that differ only in the seed or in traced numbers.
+
+
+@dataclasses.dataclass
+class Builder:
+    """Makes simulations, and reads each data set once."""
+
+    devices: int | None
+    chunk_size: int | None
+    _datasets: dict[Any, data.Dataset] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        conform(self.chunk_size, Count | None, "chunk_size")
+        Placement.start(conform(self.devices, Count | None, "devices"), None, most=1)
+
+    def dataset(self, point: Point) -> data.Dataset:
+        source, label = point.fields["data"], point.fields["label"]
+        key = (source if isinstance(source, str | os.PathLike) else id(source), label)
+        if key not in self._datasets:
+            self._datasets[key] = data.load(source, label)
+        return self._datasets[key]
+
+    def simulation(self, point: Point) -> Simulation:
+        options = {"devices": self.devices, "chunk_size": self.chunk_size}
+        return Simulation(Experiment(**point.fields), dataset=self.dataset(point), **options)
+
+
+def plan(grid: Grid, builder: Builder) -> tuple[Manifest, list[Job]]:
+    """A run that cannot work is marked as refused. If none can, that is an error."""
+    entries, jobs, shared = [], [], None
+    for point in grid.points():
+        builder.dataset(point)  # Data that cannot be read is a mistake, not a refused cell.
+        entries.append(entry := Entry(point.labels, point.seed, point.fields["rounds"]))
+        try:
+            simulation = builder.simulation(point)
+        except SettingError as error:
+            entry.problem, entry.reason = "refused", str(error)
+            continue
+        identity, flags = identities.identify(simulation), simulation.flags()
+        jobs.append(Job(point, entry, identity, jax.tree.structure(simulation.plan)))
+        shared = {k: v for k, v in flags.items() if shared is None or shared.get(k) == v}
+    require(jobs, f"Every run of the sweep is refused. The first: {entries[0].reason}")
+    axes = {name: list(axis) for name, axis in grid.axes.items()}
+    return Manifest(axes, grid.control, grid.plain_label("attack"), shared or {}, entries), jobs
+
+
+def assign_folders(jobs: list[Job], out: Path) -> None:
+    """Names each run's folder, and refuses a sweep that would drop results that `out` holds."""
+    require(not (out / names.SUMMARY).exists(), f"{out} holds a single run. Choose another --out.")
+    theirs = [file.name for file in out.glob("table.*")] if not (out / names.SWEEP).exists() else []
+    require(
+        not theirs or (out / "runs").is_dir(),
+        f"{out} holds {', '.join(theirs)} but no sweep. Choose another --out.",
+    )
+    by_length = len({job.entry.rounds for job in jobs}) > 1  # Else more rounds continue a run.
+
+    def mark(identity: dict[str, str], rounds: Any) -> str:
+        return json.dumps([identity, rounds if by_length else None], sort_keys=True)
+
+    stored = _stored_runs(out)
+    known = {mark(run.identity, run.rounds): name for name, run in stored.items()}
+    for job in jobs:
+        own = mark(job.identity, job.entry.rounds)
+        fresh = identities.folder_name(job.identity, _NAMED_BY, own)
+        job.entry.name = known.get(own, f"{fresh}-seed{job.entry.seed}")
+        if job.entry.name in stored:
+            names.RunFolder(job.entry.folder(out), job.identity, job.entry.rounds)
+    dropped = sorted(stored.keys() - {job.entry.name for job in jobs})
+    if dropped:
+        compared = (identities.differences(stored[dropped[0]].identity, j.identity) for j in jobs)
+        changes = min(compared, key=len) or ["the rounds differ"]
+        raise SettingError(
+            f"{out} holds a different sweep: this one leaves out {len(dropped)} of its runs. For "
+            f"{out / 'runs' / dropped[0]}, {'; '.join(changes)}. Choose another --out, or remove "
+            "the runs that you no longer want."
+        )
+
+
+class _Stored(NamedTuple):
+    identity: dict[str, str]
+    rounds: int | None  # That it was meant to have.
+
+
+def _stored_runs(out: Path) -> dict[str, _Stored]:
+    earlier = Manifest.read(out).runs if (out / names.SWEEP).exists() else []
+    rounds = {entry.name: entry.rounds for entry in earlier}
+    summaries = {path: names.read_summary(path) for path in sorted(out.glob("runs/*/"))}
+    return {
+        path.name: _Stored(identities.upgraded(summary["experiment"]), rounds.get(path.name))
+        for path, summary in summaries.items()
+        if summary and names.holds_results(path, summary)
+    }

@@ -1,0 +1,72 @@
+"""Writes the tables, the figures and the page of a sweep from its folder."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from fljax.study import files
+from fljax.study import folder as names
+from fljax.study.loading import load
+from fljax.study.summary import verdict
+from fljax.study.sweeps import markup, table
+from fljax.study.sweeps.layout import Layout
+from fljax.study.sweeps.manifest import Manifest
+
+_LOCK = ".report.lock"  # A sweep and `fljax report` may write at once.
+
+
+def report(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """Rebuilds the tables and the report of a sweep, even while it runs, and returns its table.
+
+    For the folder of one run, it rebuilds that run's report and returns its metrics.
+    """
+    path = Path(folder).expanduser()
+    if not (path / names.SUMMARY).exists():
+        return write_reports(path)
+    from fljax.study.report import render  # Matplotlib is slow to import.
+
+    result = load(path)
+    with files.locked(path, _LOCK, wait=True):
+        files.replace(path, {names.REPORT: render(result)})
+    return result.metrics
+
+
+def write_reports(folder: Path) -> pd.DataFrame:
+    """Returns the content of `table.csv`."""
+    from fljax.study.sweeps import page  # Matplotlib is slow to import.
+
+    manifest = Manifest.read(folder)
+    with files.locked(folder, _LOCK, wait=True):
+        runs = table.runs(manifest, folder)
+        layout = Layout(manifest, table.cells(manifest, runs))
+        blocks = layout.blocks()
+        tables = {
+            "runs.csv": markup.csv(runs),
+            "table.csv": markup.csv(layout.cells),
+            "table.md": markup.markdown(blocks, layout.notes()),
+            "table.tex": markup.latex(blocks),
+        }
+        files.replace(folder, tables)  # They are safe even if drawing fails.
+        html, pdfs = page.render(layout, runs, folder)
+        files.replace(folder / "figures", pdfs)
+        files.replace(folder, {names.REPORT: html})
+    return layout.cells
+
+
+def describe(folder: str | os.PathLike[str]) -> str:
+    """For the screen: a sweep's tables or a run's outcome, and where its report is."""
+    path = Path(folder).expanduser()
+    if summary := (path / names.SUMMARY).exists() and names.read_summary(path):
+        return f"{verdict(summary)}\nReport: {path / names.REPORT}"
+    manifest = Manifest.read(path)
+    layout = Layout(manifest, table.cells(manifest, table.runs(manifest, path)))
+    return f"{markup.plain(layout.blocks(), layout.notes())}\n\nReport: {path / names.REPORT}"
+
+
+def list_runs(runs: pd.DataFrame) -> str:
+    """For the screen: what a dry run returned."""
+    counts = ", ".join(
+        f"{count} {status}" for status, count in runs["status"].value_counts().items()
+    )
+    return f"{markup.aligned([list(runs), *runs.astype(str).to_numpy().tolist()])}\n\n{counts}."
