@@ -37,6 +37,7 @@ benchmark: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.local_training --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.inversion --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.rules --peer=.venv-torch/bin/python
+	$(BIN)/python -m benchmarks.sweep --peer=.venv-torch/bin/python
 
 .venv-torch/peers:
 	python3 -m venv .venv-torch

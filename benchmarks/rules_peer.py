@@ -4,9 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-import types
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,23 +14,13 @@ import torch
 from benchmarks import serving
 
 
-def _without_init(package: str, *folders: str) -> None:
-    """Lets a package's modules be imported without the framework that its `__init__` loads."""
-    spec = importlib.util.find_spec(package)
-    assert spec and spec.origin
-    for depth in range(len(folders) + 1):
-        module = types.ModuleType(".".join((package, *folders[:depth])))
-        module.__path__ = [str(Path(spec.origin).parent.joinpath(*folders[:depth]))]
-        sys.modules[module.__name__] = module
-
-
 def _import_byzfl() -> Any:
-    _without_init("byzfl")
+    serving.without_init("byzfl")
     return importlib.import_module("byzfl.aggregators")
 
 
 def _import_flower() -> Any:
-    _without_init("flwr", "server", "strategy")
+    serving.without_init("flwr", "server", "strategy")
     for only_for_annotations in ("flwr.common", "flwr.server.client_proxy"):
         sys.modules[only_for_annotations] = mock.Mock(NDArrays=list, NDArray=np.ndarray)
     return importlib.import_module("flwr.server.strategy.aggregate")

@@ -56,13 +56,27 @@ def train(job: Any, request: Any) -> Callable[[], float]:
     return work
 
 
-def invert(job: Any, request: Any) -> Callable[[], float]:
+def invert_each(job: Any, request: Any) -> Callable[[], float]:
+    """One trigger after another, each with its own numbers of images and steps."""
+    model = network(job, LAYOUTS[request["layout"]])
+    searches = [
+        invert(job, request | {"steps": steps, "together": 1}, model, count)
+        for count, steps in request["tasks"]
+    ]
+    return lambda: sum(search() for search in searches)
+
+
+def invert(
+    job: Any, request: Any, model: Any = None, first: int | None = None
+) -> Callable[[], float]:
     """The inverter, on `together` triggers at a time. The work returns the masks' total size."""
     layout = LAYOUTS[request["layout"]]
-    model = network(job, layout).requires_grad_(False)
+    model = (model or network(job, layout)).requires_grad_(False)
     images, masks, patterns = (
         torch.from_numpy(job[key]).movedim(-1, -3) for key in ("images", "masks", "patterns")
     )
+
+    images = images[:first]
 
     def encode(z: Any) -> Any:
         return torch.atanh((z.clamp(0, 1) - 0.5) * KAPPA)
@@ -103,4 +117,4 @@ def invert(job: Any, request: Any) -> Callable[[], float]:
 
 
 if __name__ == "__main__":
-    serving.serve({"train": train, "invert": invert})
+    serving.serve({"train": train, "invert": invert, "invert_each": invert_each})

@@ -15,6 +15,8 @@ from fljax import data  # noqa: E402
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FLJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # As the commands do. Modules then share programs, although each releases its own.
+    fljax.keep_compiled_programs()
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -7,8 +7,9 @@ import plain
 import pytest
 from helpers import first_round, flat, run
 
+from fljax.components import Setup
 from fljax.data import Samples
-from fljax.defenses import AllTargets, Lin
+from fljax.defenses import AllTargets, Cutout, Lin, Mixup
 from fljax.defenses.lin import LinState
 from fljax.inversion import Inversion, Trigger
 from fljax.models import Model
@@ -137,8 +138,33 @@ def test_the_bank_keeps_the_smallest_triggers_of_all_rounds(tiny):
     np.testing.assert_allclose(state.defense.bank.trigger.size, sorted(sizes)[:4], rtol=1e-5)
 
 
-@pytest.mark.parametrize("defense", ["lin", "all_targets"])
+@pytest.mark.parametrize("defense", ["lin", "all_targets", "flip", "cutout"])
 def test_inversion_is_refused_on_tables(tiny, digits, defense):
     table = [a.reshape(len(a), -1) if a.ndim > 1 else a for a in digits]
     with pytest.raises(ValueError, match=f"{defense} needs images"):
         run(tiny(data=table, defense=defense))
+
+
+def test_mixup_blends_real_samples_and_their_losses():
+    x, real = jnp.arange(8.0).reshape(8, 1), jnp.arange(8) < 6
+    batch = Mixup().batch(None, KEY, Batch(x, jnp.arange(8), real, None))
+    share, others = batch.extra
+    assert 0 < share < 1 and sorted(others[:6].tolist()) == list(range(6)) != others[:6].tolist()
+    np.testing.assert_allclose(
+        batch.inputs[:, 0], share * x[:, 0] + (1 - share) * others, rtol=1e-6
+    )
+    logits = jax.random.normal(KEY, (8, 8))
+    soft = share * np.eye(8) + (1 - share) * np.eye(8)[others]
+    expected = -(soft * np.log(plain.softmax(np.asarray(logits)))).sum(axis=1)[:6].mean()
+    assert Mixup().loss(None, logits, batch, None) == pytest.approx(expected, rel=1e-5)
+
+
+def test_cutout_blacks_out_a_clipped_square_around_any_pixel():
+    cutout = Cutout().suited_to(Setup((8, 10, 3), 2, 1, 1, 1, 0))
+    cut = cutout.batch(None, KEY, Batch(jnp.ones((2000, 8, 10, 3)), None, None, None)).inputs
+    expected = set()
+    for row, column in np.ndindex(8, 10):
+        image = np.ones((8, 10, 3), "f")
+        image[max(row - 2, 0) : row + 2, max(column - 2, 0) : column + 2] = 0
+        expected.add(image.tobytes())
+    assert {image.tobytes() for image in np.asarray(cut)} == expected

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -28,10 +29,10 @@ def assert_defended(undefended, defended, attack_success):
 
 def test_the_demo_shows_the_difference(tmp_path):
     call(sys.executable, ROOT / "experiments/demo.py", cwd=tmp_path)
+    runs = pd.read_csv(tmp_path / "runs/demo_sweep/runs.csv").set_index(["row", "seed"])
     for seed in range(3):
-        runs = [tmp_path / f"runs/demo/{defense}-{seed}" for defense in ("none", "all_targets")]
-        assert_defended(*map(summary, runs), attack_success=0.9)
-        assert all((folder / "report.html").exists() for folder in runs)
+        assert_defended(runs.loc["No defence", seed], runs.loc["all_targets", seed], 0.9)
+    assert (tmp_path / "runs/demo_sweep/figures/triggers.pdf").exists()
 
 
 def test_all_targets_in_the_standard_setting(tmp_path, full_mnist):

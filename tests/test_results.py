@@ -1,9 +1,7 @@
 """What a run writes, and what it never overwrites."""
 
-import errno
 import importlib
 import json
-import pathlib
 import re
 
 import filelock
@@ -146,44 +144,29 @@ def test_config_flags_names_the_object_that_it_cannot_spell(tiny, tmp_path, caps
     assert "The aggregator was <Python object: <lambda>>" in capsys.readouterr().err
 
 
-def test_an_interruption_keeps_its_rows_and_never_replaces_a_finished_run(
-    tiny, tmp_path, monkeypatch
-):
-    step = fljax.Simulation.step
+def test_an_unfinished_repeat_never_replaces_a_finished_run(tiny, tmp_path):
+    def stop(metrics):
+        if metrics["round"] == 2:
+            raise KeyboardInterrupt
 
-    def interrupted_run():
-        def step_twice(self, state, **options):
-            if state.round == 2:
-                raise KeyboardInterrupt
-            return step(self, state, **options)
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(fljax.Simulation, "step", step_twice)
-            run(tiny(), out=tmp_path)
-
-    interrupted_run()
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["status"] == "interrupted" and summary["accuracy"] is None
-    assert len(pd.read_csv(tmp_path / "metrics.csv")) == 2
     run(tiny(), out=tmp_path)
+    (tmp_path / "checkpoint.npz").unlink()
     finished = content(tmp_path)
-    interrupted_run()
-    assert content(tmp_path) == finished
+    with pytest.raises(KeyboardInterrupt):
+        run(tiny(), out=tmp_path, callback=stop)
+    assert finished.items() <= content(tmp_path).items()
+    assert run(tiny(), out=tmp_path).summary["resumed_from"] == 2
 
 
-def test_a_full_disk_leaves_the_earlier_files_whole(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["checkpoint.npz", "clients.csv", "summary.json"])
+def test_a_full_disk_leaves_the_earlier_files_whole(tiny, tmp_path, name):
     run(tiny(), out=tmp_path)
-    before, write_text = content(tmp_path), pathlib.Path.write_text
-
-    def fail_on_clients(self, *args, **kwargs):
-        if "clients" in self.name:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return write_text(self, *args, **kwargs)
-
-    monkeypatch.setattr(pathlib.Path, "write_text", fail_on_clients)
+    before = content(tmp_path)
+    (tmp_path / f".{name}.draft").symlink_to("/dev/full")
     with pytest.raises(ValueError, match="No space left"):
         run(tiny(rounds=4), out=tmp_path)
-    assert before.items() <= content(tmp_path).items()
+    assert content(tmp_path) == before
+    assert run(tiny(rounds=4), out=tmp_path).summary["resumed_from"] == 3
 
 
 def test_a_run_that_failed_at_once_does_not_block_its_folder(tiny, tmp_path):

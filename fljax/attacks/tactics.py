@@ -1,6 +1,7 @@
 """Ways to train a backdoor. Each wraps any backdoor, or another of them, as its `base`."""
 
 import dataclasses
+import difflib
 from typing import Any, Self
 
 import jax
@@ -22,7 +23,7 @@ from fljax.kernels.rows import take
 from fljax.kernels.sorting import above_rank
 from fljax.models import Params
 from fljax.training import Batch, Step, cross_entropy
-from fljax.values import Count, Iterations, Positive, Share, field_hints, require
+from fljax.values import Count, Iterations, Positive, Share, field_hints, require, suggest
 
 
 class Tactic(Backdoor):
@@ -42,6 +43,9 @@ class Tactic(Backdoor):
         if not isinstance(base, spelling.Call):
             return arguments
         others = {name: value for name, value in call.kwargs.items() if name not in own}
+        for name in others:
+            close = difflib.get_close_matches(name, field_hints(cls), n=1, cutoff=0.8)
+            require(not close, f"{call.name} has no argument {name!r}. {suggest(name, close)}")
         require(
             not others.keys() & base.kwargs.keys(),
             f"{call.name} and its base both set {', '.join(others.keys() & base.kwargs.keys())}.",

@@ -34,8 +34,8 @@ SCAN = {
     "steps": "Of the inverter, for each class. Default: 300.",
     "pair_steps": "For each entry of the class-distance matrix. Default: 100, or 0 (no matrix) "
     "above 20 classes.",
-    "min_score": "A flagged class has a higher anomaly score than this. Default: 2.",
-    "max_ratio": "And a trigger of at most this share of the median size. Default: 0.5.",
+    "min_score": "A flagged class has a higher anomaly score than this. Default: 1.5.",
+    "max_ratio": "And a trigger of at most this share of the median size. Default: 0.45.",
     "data": "In place of the run's own.",
     "model": "The run's model, if its flags cannot spell it.",
     "seed": "Of the search. Default: 0.",

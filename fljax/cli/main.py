@@ -1,5 +1,6 @@
 """The entry point. JAX is imported only once the flags are known to be good."""
 
+import os
 import signal
 import sys
 import warnings
@@ -58,8 +59,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(_MISTAKE)
     except KeyboardInterrupt as stop:
         advice = " The same command goes on from here." * (name in ("run", "sweep"))
-        print(f"fljax: interrupted.{advice}", file=sys.stderr)
-        sys.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+        print(f"fljax: interrupted.{advice}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        # All is saved, and an ordinary exit would wait for the round that the devices are in.
+        os._exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
     finally:
         signal.signal(signal.SIGTERM, previous)
 

@@ -24,7 +24,7 @@ FIRST_COST = 1e-3  # Of a search that starts afresh.
 _KAPPA = 2 - 1e-7  # Keeps artanh finite at 0 and 1.
 _COST_UP, _COST_DOWN = 1.5, 1.5**1.5
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 112, 2048
-_RAGGED_BLOCKS = (32, 16)
+_RAGGED_BLOCKS = (32, 24, 16, 8)
 
 
 class Search(NamedTuple):

@@ -117,24 +117,23 @@ class Model:
 
     def logits(self, weights: Weights, inputs: jax.Array) -> jax.Array:
         """Runs the model in inference mode."""
+        return with_fast_kernels(lambda: self.plain_logits(weights, inputs))
+
+    def plain_logits(self, weights: Weights, inputs: jax.Array) -> jax.Array:
+        """`logits` as the module has them, for a caller that applies the fast kernels itself."""
         return self._apply(weights, inputs, **self._mode(training=False))
 
     def training_logits(
         self, key: jax.Array, weights: Weights, inputs: jax.Array, mask: jax.Array
     ) -> tuple[jax.Array, Any]:
         """Returns logits and new buffers. BatchNorm ignores the rows where `mask` is false."""
+        options = {"rngs": {"dropout": key}, "mutable": list(weights.buffers)}
+        options |= self._mode(training=True)
         with nn.intercept_methods(functools.partial(train_batch_norm, mask)):
-            return self._apply(
-                weights,
-                inputs,
-                **self._mode(training=True),
-                rngs={"dropout": key},
-                mutable=list(weights.buffers),
-            )
+            return with_fast_kernels(lambda: self._apply(weights, inputs, **options))
 
     def _apply(self, weights: Weights, inputs: jax.Array, **options: Any) -> Any:
-        variables = {"params": weights.params, **weights.buffers}
-        return with_fast_kernels(lambda: self.module.apply(variables, inputs, **options))
+        return self.module.apply({"params": weights.params, **weights.buffers}, inputs, **options)
 
     def _mode(self, *, training: bool) -> dict[str, Any]:
         accepted = inspect.signature(self.module.__call__).parameters

@@ -1,5 +1,6 @@
 """Reading and overwriting a model's hidden layers, before their activation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from fljax.kernels.rewrite import with_fast_kernels
 from fljax.models.adapter import Model, Weights
 from fljax.models.layers import ConvPool, Hidden
 
@@ -20,6 +22,10 @@ def logits_through(model: Model, weights: Weights, inputs: jax.Array, visit: Vis
     Those are the values that the model marks with `Hidden`. If it marks none, they are the outputs
     of its convolutions and dense layers, except the last.
     """
+    return with_fast_kernels(lambda: _run(model, weights, inputs, visit))
+
+
+def _run(model: Model, weights: Weights, inputs: jax.Array, visit: Visit) -> jax.Array:
     marked, count = _layers(model)
     numbers = iter(range(count))
 
@@ -35,7 +41,7 @@ def logits_through(model: Model, weights: Weights, inputs: jax.Array, visit: Vis
         return through(method(*args, **kwargs))
 
     with nn.intercept_methods(intercept):
-        return model.logits(weights, inputs)
+        return model.plain_logits(weights, inputs)
 
 
 def activations(model: Model, weights: Weights, inputs: jax.Array) -> tuple[jax.Array, list[Any]]:
@@ -46,7 +52,7 @@ def activations(model: Model, weights: Weights, inputs: jax.Array) -> tuple[jax.
         seen.append(x.reshape(len(x), -1, x.shape[-1]))
         return x
 
-    return logits_through(model, weights, inputs, note), seen
+    return with_fast_kernels(lambda: (_run(model, weights, inputs, note), seen))
 
 
 def _is_layer(context: Any, marked: bool) -> bool:
@@ -54,6 +60,7 @@ def _is_layer(context: Any, marked: bool) -> bool:
     return context.method_name == "__call__" and isinstance(context.module, kinds)
 
 
+@functools.lru_cache(maxsize=16)
 def _layers(model: Model) -> tuple[bool, int]:
     """Whether the model marks its hidden layers, and their number."""
     calls = []
@@ -63,6 +70,6 @@ def _layers(model: Model) -> tuple[bool, int]:
         return method(*args, **kwargs)
 
     with nn.intercept_methods(note):
-        jax.eval_shape(lambda w: model.logits(w, jnp.zeros((2, *model.input_shape))), model.shapes)
+        jax.eval_shape(model.plain_logits, model.shapes, jnp.zeros((2, *model.input_shape)))
     marked = any(isinstance(context.module, Hidden) for context in calls)
     return marked, sum(_is_layer(context, marked) for context in calls) - (not marked)

@@ -41,10 +41,7 @@ def load(folder: str | os.PathLike[str], **objects: Any) -> Result:
         raise SettingError(f"{path} is not the folder of a run: it has no {names.SUMMARY}.")
     del summary["experiment"]
     try:
-        metrics, clients = (
-            pd.read_csv(path / name, float_precision="round_trip")
-            for name in (names.METRICS, names.CLIENTS)
-        )
+        metrics, clients = (pd.read_csv(path / name) for name in (names.METRICS, names.CLIENTS))
         metrics = metrics.astype({"collapsed": "Int8"})
         lines = (path / names.FLAGS).read_text(encoding="utf-8").splitlines()
     except (OSError, ValueError, KeyError) as error:

@@ -37,8 +37,8 @@ def scan(
     images: int = 20,
     steps: int = 300,
     pair_steps: int | None = None,
-    min_score: float = 2.0,
-    max_ratio: float = 0.5,
+    min_score: float = 1.5,
+    max_ratio: float = 0.45,
     seed: int = 0,
     devices: int | None = None,
 ) -> Scan:
