@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRA ?=
 BIN := $(VENV)/bin
+# Most tests wait for the compiler, so they run side by side.
+PYTEST := $(BIN)/pytest -n auto --maxprocesses=4 --dist=loadfile
 UV := .tools/bin/uv
 
 .PHONY: install demo test test-slow lint lock benchmark
@@ -19,10 +21,10 @@ demo: install
 	$(BIN)/python experiments/demo.py
 
 test: install
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 lint: install
 	$(UV) lock --quiet --check

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import pandas as pd
 import psutil
-from absl import app, flags
+from absl import app, flags, logging
 
 import fljax
 from benchmarks import common
@@ -68,6 +68,7 @@ def time_peer(peer: common.Peer, experiment: fljax.Experiment, runs: pd.DataFram
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # Writing a PDF logs every font table.
     spent: dict[str, float] = collections.defaultdict(float)
     memory = {}
 

@@ -1,5 +1,6 @@
 import types
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,10 @@ import plain
 import pytest
 from helpers import run
 
+import fljax
 from fljax.attacks import DBA, BadNets
+from fljax.data import Samples
+from fljax.study.presets import PRESETS
 from fljax.training import Batch
 from fljax.training.evaluation import Predictions, tally
 
@@ -86,3 +90,35 @@ def test_a_trigger_that_changes_nothing_is_refused(tiny, digits):
     with pytest.raises(ValueError, match=r"already have the value 1\.0 there"):
         run(tiny(data=white, attack="dba(value=1)"))
     assert run(tiny(data=white, attack="dba(value=0)", rounds=1)).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("kind", "normalized"), [("grey", False), ("colour", True), ("white", True)]
+)
+def test_poisoning_inversion_and_evaluation_share_one_range(tiny, digits, kind, normalized):
+    seen = []
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            jax.debug.callback(lambda x: seen.append((x.min(), x.max())), x)
+            x = (x - 0.13) / 0.31 if normalized else x
+            return nn.Dense(10)(x.reshape(len(x), -1))
+
+    def convert(x):
+        return {"grey": x, "white": 255 - x, "colour": np.repeat(x, 3, axis=3)}[kind]
+
+    data = [convert(a) if a.ndim > 1 else a for a in digits]
+    changes = {"attack": "badnets(epochs=1)", "defense": "all_targets(steps=2)", "rounds": 2}
+    attack = run(tiny(data=data, model=Net(), **changes), devices=1).simulation.plan.attack
+    lows, highs = np.transpose(seen)
+    assert lows.min() == 0 and highs.max() == pytest.approx(1, abs=1e-6)
+    clean = data[2] / np.float32(255)
+    triggered = attack.test_inputs((), Samples(clean, data[3])).inputs
+    assert np.abs(triggered - clean)[:, 0, :4].min() == 1
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_each_preset_runs(name):
+    reduced = {"model": "logistic", "pretrain_rounds": 1, "rounds": 1}
+    assert run(fljax.Experiment(**PRESETS[name] | reduced)).summary["attack_success"] >= 0

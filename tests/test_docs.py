@@ -4,6 +4,7 @@ import dataclasses
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +29,30 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     program = tmp_path / "example.py"
     program.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)))
     names = runpy.run_path(str(program), run_name="__main__")
-    # A page's examples end in a run, or in the update of a one-shot call.
-    if "result" in names:
+    # A page's examples end in a sweep, a run, a one-shot call's update, or their own assertion.
+    if "table" in names:
+        assert names["table"]["accuracy"].notna().all()
+    elif "result" in names:
         assert names["result"].summary["status"] == "finished"
-    else:
+    elif "update" in names:
         assert np.isfinite(names["update"]).all() and names["update"].shape == (1000,)
+    else:
+        assert "\nassert " in program.read_text()
+
+
+@pytest.mark.parametrize(
+    "command", re.findall(r"^fljax sweep (--.*)", MANUAL.replace("\\\n", ""), re.M)
+)
+def test_sweeps_are_accepted(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    classes = re.findall(r"```python\n(.*?)```", PAGES["tutorial.md"], re.DOTALL)[:3]
+    (tmp_path / "my_ideas.py").write_text("\n".join(classes))
+    monkeypatch.delitem(sys.modules, "my_ideas", raising=False)
+    shared, options = flags.parse_sweep(shlex.split(command, comments=True))
+    runs = fljax.sweep(shared | {"data": "mnist_5k"}, **options, dry_run=True)
+    sys.modules.pop("my_ideas", None)
+    assert set(runs["status"]) == {"pending"}
 
 
 @pytest.mark.parametrize(

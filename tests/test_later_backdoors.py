@@ -92,7 +92,9 @@ def test_pgd_projects_every_few_steps_and_at_the_end_of_an_epoch():
     attack = attacks.PGD(every=3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fljax.attacks.tactics._for_base", lambda client: client)
-        ends = jax.vmap(lambda i: attack.project(client, steps._replace(batch=i), jnp.full(1, 5.0)))
+        ends = jax.vmap(
+            lambda i: attack.after_local_step(client, steps._replace(batch=i), jnp.full(1, 5.0))
+        )
         assert ends(steps.batch).ravel().tolist() == [5, 5, 2, 5, 5, 2, 2]
 
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import sys
 
 import filelock
 import flax.linen as nn
@@ -112,6 +113,25 @@ def test_an_edited_plug_in_is_another_experiment(tiny, tmp_path, monkeypatch):
     importlib.reload(importlib.import_module("edited"))
     with pytest.raises(ValueError, match=r"aggregator is edited\.rule with source"):
         run(tiny(aggregator="edited.rule"), out=tmp_path / "out")
+
+
+@pytest.mark.parametrize("edit", [("/ 2", "/ 3"), ("0.5", "0.6")])
+def test_an_edit_in_a_module_or_a_dict_that_a_plug_in_reads_counts(
+    tiny, tmp_path, monkeypatch, edit
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    helper = "SETTINGS = {'rate': 0.5}\ndef step(u):\n    return SETTINGS['rate'] * u.mean(0) / 2\n"
+    (tmp_path / "outer.py").write_text("import inner\ndef rule(u):\n    return inner.step(u)\n")
+    identities = []
+    for text in (helper, helper, helper.replace(*edit)):
+        (tmp_path / "inner.py").write_text(text)
+        for name in ("inner", "outer"):
+            sys.modules.pop(name, None)
+        simulation = fljax.Simulation(tiny(aggregator="outer.rule"))
+        sys.modules["inner"].SETTINGS["calls"] = len(identities)  # As a log would.
+        identities.append(identify(simulation))
+    assert identities[0] == identities[1] != identities[2]
 
 
 def test_objects_without_a_spelling_differ_by_their_values(tiny):

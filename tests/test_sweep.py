@@ -76,7 +76,7 @@ def test_cells_that_cannot_finish_are_marked_and_have_no_figures(swept):
     for row, status, reason in [
         (HOSTILE[2], "diverged", "Diverged in round 1"),
         ("Bulyan", "refused", "bulyan"),
-        ("Broken", "failed", "KeyError: 'misspelt'"),
+        ("Broken", "failed", r"KeyError: 'misspelt' \(test_sweep.py, line"),
     ]:
         cells = table.loc[row]
         assert (cells[status] == 3).all() and cells["reason"].str.contains(reason).all()

@@ -71,6 +71,12 @@ class Attack(Trainer, kind="attack"):
         return None
 
     @property
+    def has_backdoor(self) -> bool:
+        """Whether `test_inputs` or `held_out` is overridden."""
+        hooks = ("test_inputs", "held_out")
+        return any(getattr(type(self), hook) is not getattr(Attack, hook) for hook in hooks)
+
+    @property
     def crafts(self) -> bool:
         """Whether `craft` is overridden."""
         return type(self).craft is not Attack.craft

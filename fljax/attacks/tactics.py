@@ -89,8 +89,8 @@ class Tactic(Backdoor):
     def loss(self, client: Attacker, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
         return self.base.loss(_for_base(client), logits, batch, params)
 
-    def project(self, client: Attacker, step: Step, params: Params) -> Params:
-        return self.base.project(_for_base(client), step, params)
+    def after_local_step(self, client: Attacker, step: Step, params: Params) -> Params:
+        return self.base.after_local_step(_for_base(client), step, params)
 
     def factor(self, client: Attacker, change: Params) -> Any:
         return self._base.factor(_for_base(client), change)
@@ -136,8 +136,8 @@ class PGD(Tactic, name="pgd"):
     radius: Positive = 1.0
     every: Count = 10  # Steps between projections. An epoch also ends with one.
 
-    def project(self, client: Attacker, step: Step, params: Params) -> Params:
-        params = super().project(client, step, params)
+    def after_local_step(self, client: Attacker, step: Step, params: Params) -> Params:
+        params = super().after_local_step(client, step, params)
         change = optax.tree.sub(params, client.weights.params)
         due = ((step.batch + 1) % self.every == 0) | (step.batch + 1 == step.per_epoch)
         scale = jnp.where(due, clip_scales(optax.tree.norm(change), self.radius), 1)
@@ -171,12 +171,12 @@ class Neurotoxin(Tactic, name="neurotoxin"):
         frozen = above_rank(jnp.abs(benign), jnp.floor(self.ratio * len(current)).astype(int))
         return {"begun": jnp.asarray(True), "previous": current, "frozen": frozen}
 
-    def project(self, client: Attacker, step: Step, params: Params) -> Params:
+    def after_local_step(self, client: Attacker, step: Step, params: Params) -> Params:
         # SGD treats each weight alone, so this equals masking the gradient and the weight decay.
         start = client.weights.params
         frozen = ravel_pytree(start)[1](client.attack_state[1]["frozen"].astype(jnp.float32))
         params = jax.tree.map(lambda f, g, w: jnp.where(f, g, w), frozen, start, params)
-        return super().project(client, step, params)
+        return super().after_local_step(client, step, params)
 
 
 class FlipAdaptive(Tactic, name="flip_adaptive"):

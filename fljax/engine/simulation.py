@@ -14,6 +14,7 @@ import numpy as np
 
 from fljax import data
 from fljax.arrays import in_float32
+from fljax.attacks import NoAttack
 from fljax.data import Partition, Samples
 from fljax.engine import archive, origin
 from fljax.engine.experiment import Experiment, write_value
@@ -172,7 +173,8 @@ class Simulation:
         """Measures the global model on the test set. Rates are fractions."""
         plan, experiment = self.plan, self.experiment
         thresholds = np.array([experiment.threshold, *experiment.extra_thresholds], np.float32)
-        attack = (plan.attack, state.attack)
+        # All attacks without a backdoor share one program.
+        attack = (plan.attack, state.attack) if plan.attack.has_backdoor else (NoAttack(), ())
         scores = jax.device_get(
             score(plan.model, plan.placement, state.weights, attack, self._test, thresholds)
         )

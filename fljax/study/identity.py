@@ -1,5 +1,6 @@
 """Whether two runs are the same experiment."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
@@ -7,6 +8,7 @@ import hashlib
 import inspect
 import marshal
 import re
+import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from fljax import spelling
 from fljax.engine.simulation import Simulation
 
 _LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
+INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))  # Where other code than yours is.
 _ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": ""}
 _ADDED_ARGUMENTS = {
     "all_targets": "inverter=neural_cleanse",
@@ -89,7 +92,11 @@ def _is_unspelt(value: Any) -> bool:
 
 def _is_users_code(value: Any) -> bool:
     is_code = isinstance(value, type) or inspect.isfunction(value)
-    return is_code and str(value.__module__).partition(".")[0] not in _LIBRARIES
+    return is_code and not _is_library(str(value.__module__))
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def _walk(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
@@ -105,11 +112,7 @@ def _parts(value: Any) -> list[Any]:
     if _is_users_code(value) and isinstance(value, type):
         return [*value.__bases__, *filter(inspect.isfunction, vars(value).values())]
     if _is_users_code(value):
-        function = inspect.unwrap(value)
-        reached = inspect.getclosurevars(function)
-        named = sorted((dict(reached.globals) | dict(reached.nonlocals)).items())
-        # A list or dict that a function reaches is more often a log than a setting.
-        return [function.__defaults__, *(v for _, v in named if not isinstance(v, list | dict))]
+        return _reached(inspect.unwrap(value))
     if isinstance(value, functools.partial):
         return [value.func, value.args, tuple(value.keywords.items())]
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -119,6 +122,38 @@ def _parts(value: Any) -> list[Any]:
     # A jitted function, or an object that is called like one.
     wrapped = getattr(value, "__wrapped__", None)
     return [wrapped] if wrapped else [type(value), vars(value)] if _has_users_state(value) else []
+
+
+def _is_users_module(value: Any) -> bool:
+    file = getattr(value, "__file__", None) if inspect.ismodule(value) else None
+    return bool(file) and not str(file).startswith(INSTALLED) and not _is_library(value.__name__)
+
+
+def _reached(function: Any) -> list[Any]:
+    """A function's defaults, and what it names in its closure, its module and the user's others."""
+    reached, home = inspect.getclosurevars(function), inspect.getmodule(function)
+    named = sorted((dict(reached.globals) | dict(reached.nonlocals)).items())
+    found = [(home, name, value) for name, value in named] + [
+        (module, name, vars(module)[name])
+        for _, module in named
+        if _is_users_module(module)
+        for name in function.__code__.co_names
+        if name in vars(module)
+    ]
+    parts = [function.__defaults__]
+    for module, name, value in found:
+        # A list or dict may be a log that grows, so what counts is how the file defines it.
+        parts += _definitions(module, name) if isinstance(value, list | dict) else [value]
+    return parts
+
+
+def _definitions(module: Any, name: str) -> list[str]:
+    """The text of a module's top-level assignments to this name."""
+    with contextlib.suppress(OSError, TypeError, SyntaxError):  # A prompt has no source.
+        statements = ast.parse(inspect.getsource(module)).body
+        texts = [ast.unparse(s) for s in statements if isinstance(s, ast.Assign | ast.AnnAssign)]
+        return [text for text in texts if re.match(rf"{name}\b", text)]
+    return []
 
 
 def _has_users_state(value: Any) -> bool:

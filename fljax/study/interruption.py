@@ -11,15 +11,15 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextlib.contextmanager
 def deferred(
-    wanted: Callable[[], bool], before: Callable[[], None] = lambda: None
+    wanted: Callable[[], bool] | None, before: Callable[[], None] = lambda: None
 ) -> Iterator[Callable[[], None]]:
-    """Holds back a first signal while `wanted()`. The block gets a function that lets it through.
+    """Holds back a first signal while `wanted()`. With None, signals are left alone.
 
-    That function calls `before` first, if a signal is waiting.
-    SIGTERM raises `SystemExit`, unless the program has a handler for it.
+    The block gets a function that lets a waiting signal through, after it has called `before`.
+    SIGTERM then raises `SystemExit`, unless the program has a handler for it.
     """
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in _SIGNALS if in_main}
+    active = wanted and threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in _SIGNALS if active}
     previous = {k: v for k, v in previous.items() if callable(v) or v == signal.SIG_DFL}
     pending: list[tuple[int, Any]] = []
 
@@ -32,7 +32,7 @@ def deferred(
 
     def receive(number: int, frame: Any) -> None:
         pending.append((number, frame))
-        if len(pending) > 1 or not wanted():
+        if len(pending) > 1 or not (wanted and wanted()):
             deliver()
 
     def check() -> None:

@@ -43,7 +43,7 @@ def load(folder: str | os.PathLike[str], **objects: Any) -> Result:
     try:
         metrics, clients = (pd.read_csv(path / name) for name in (names.METRICS, names.CLIENTS))
         metrics = metrics.astype({"collapsed": "Int8"})
-        lines = (path / names.FLAGS).read_text(encoding="utf-8").splitlines()
+        lines = (path / names.FLAGS).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, ValueError, KeyError) as error:
         raise SettingError(f"Cannot read the run in {path}: {error}") from None
     flags = (line.removeprefix("--").partition("=") for line in lines if line.startswith("--"))
@@ -68,6 +68,8 @@ class _Stored:
     @functools.cached_property
     def _fields(self) -> dict[str, Any]:
         check_names(self.settings)
+        missing = {"data", "model"} - self.settings.keys() - self.objects.keys()
+        require(not missing, f"{self.path / names.FLAGS} lacks --{', --'.join(sorted(missing))}.")
         return {name: read_value(name, text) for name, text in self.settings.items()} | self.objects
 
     def weights(self) -> Weights | None:

@@ -45,7 +45,9 @@ def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weigh
 
     with (
         Progress("Pre-training", total, done=done, shown=shown) as progress,
-        interruption.deferred(lambda: bool(file) and done > saved, before=save) as check_signals,
+        interruption.deferred(
+            (lambda: done > saved) if file else None, before=save
+        ) as check_signals,
     ):
         for latest in simulation.pretraining(latest):  # noqa: B020
             if latest.round > done:

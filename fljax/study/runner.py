@@ -136,7 +136,7 @@ class _Run:
                 self.history.base_rate = self.simulation.evaluate(self.state)["attack_success"]
         with (
             Progress("Round", experiment.rounds, done=len(rows), shown=self.shown) as progress,
-            interruption.deferred(lambda: bool(self.folder) and len(rows) > self.saved) as check,
+            interruption.deferred(self._has_unsaved_rounds if self.folder else None) as check,
         ):
             while len(rows) < experiment.rounds and not self.history.diverged:
                 state, self.state = self.state, None  # The round takes its memory.
@@ -149,6 +149,9 @@ class _Run:
                     self._save("running")
                 check()
         return "diverged" if self.history.diverged else "finished"
+
+    def _has_unsaved_rounds(self) -> bool:
+        return len(self.history.rows) > self.saved
 
     def _result(self, status: str) -> Result:
         simulation, metrics, clients = (

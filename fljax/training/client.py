@@ -29,13 +29,13 @@ class Client:
 
 
 class Trainer(Component):
-    """Local training. Override `batch`, `loss` or `project` for a part, or `train` for all."""
+    """Local training. Override `train` for all of it, or another hook for a part."""
 
     def train(self, client: Any) -> tuple[Weights, Any]:
         """Returns the local model and the client's new state."""
         prepare = functools.partial(self.batch, client)
         loss = functools.partial(self.loss, client)
-        project = functools.partial(self.project, client)
+        project = functools.partial(self.after_local_step, client)
         start = (client.key, client.model, client.weights, client.data, client.recipe)
         return fit(*start, prepare=prepare, loss=loss, project=project), client.state
 
@@ -47,7 +47,7 @@ class Trainer(Component):
         """The scalar to minimise."""
         return mean_cross_entropy(logits, batch, params)
 
-    def project(self, client: Any, step: Step, params: Params) -> Params:
+    def after_local_step(self, client: Any, step: Step, params: Params) -> Params:
         """Changes the parameters after a step of the optimiser."""
         return params
 
@@ -58,5 +58,5 @@ class Trainer(Component):
     @property
     def changes_training(self) -> bool:
         """Whether a hook is overridden."""
-        hooks = ("train", "batch", "loss", "project")
+        hooks = ("train", "batch", "loss", "after_local_step")
         return any(getattr(type(self), hook) is not getattr(Trainer, hook) for hook in hooks)

@@ -60,7 +60,7 @@ def heat_maps(layout: Layout, titles: Mapping[str, str]) -> Figure:
         axes.set_xticks(np.arange(len(columns)) + 0.5, [_wrapped(name) for name in columns])
         axes.set_yticks(np.arange(len(rows)) + 0.5, [_wrapped(name, 28) for name in rows])
         axes.set(title=f"{title} (%)", ylim=(len(rows), 0), frame_on=False)
-        axes.tick_params(length=0)
+        axes.tick_params(length=0, labeltop=True, labelbottom=False)
         figure.colorbar(mesh, ax=axes, aspect=2.5 * len(rows) + 2, ticks=[0, 50, 100])
     if any(
         cell["seeds"] and troubles(cell) for row in layout.grid.values() for cell in row.values()
@@ -75,15 +75,21 @@ def curves(layout: Layout, metrics: Mapping[tuple[str, str], pd.DataFrame]) -> F
     Args:
         metrics: By (row, column), the rounds of all its finished runs.
     """
-    measured = {
-        (n, c) for (_, c), table in metrics.items() for n in TITLES if table[n].notna().any()
-    }
-    panels = [place for place in itertools.product(TITLES, layout.columns) if place in measured]
-    across = next((n for n in (len(panels), 3) if n <= _PANELS_ACROSS and len(panels) % n == 0), 4)
-    down, styles = math.ceil(len(panels) / across), _styles(layout)
-    figure = _figure(2.0 * down + 0.2 * math.ceil(len(styles) / 4), min(_WIDTH, 1 + 3 * across))
-    for number, (name, column) in enumerate(panels, start=1):
-        axes = figure.add_subplot(down, across, number)
+    measured = {(n, c) for (_, c), rows in metrics.items() for n in TITLES if rows[n].notna().any()}
+    by_rate = [[(name, c) for c in layout.columns if (name, c) in measured] for name in TITLES]
+    count = len(by_rate[0])
+    across = math.ceil(count / math.ceil(count / _PANELS_ACROSS))
+    if count == 1:  # Otherwise each rate starts a line.
+        across, by_rate = len(measured), [by_rate[0] + by_rate[1]]
+    lines = [
+        rate[first : first + across] for rate in by_rate for first in range(0, len(rate), across)
+    ]
+    drawn = {row for row, _ in metrics}
+    styles = {row: style for row, style in _styles(layout).items() if row in drawn}
+    figure = _figure(2 * len(lines) + 0.2 * math.ceil(len(styles) / 4), min(_WIDTH, 1 + 3 * across))
+    places = {panel: i * across + j for i, line in enumerate(lines) for j, panel in enumerate(line)}
+    for (name, column), place in places.items():
+        axes = figure.add_subplot(len(lines), across, place + 1)
         for row, style in styles.items():
             if (row, column) in metrics:
                 by_round = metrics[row, column].dropna(subset=name).groupby("round")[name]

@@ -51,9 +51,6 @@ class Layout:
     def column_of(self, cell: Mapping[str, Any]) -> str:
         return cell["attack"] if "attack" in self.manifest.axes else self._fixed("attack")
 
-    def name_of(self, cell: Mapping[str, Any]) -> str:
-        return f"{self.row_of(cell)} against {self.column_of(cell)}"
-
     @functools.cached_property
     def grid(self) -> dict[str, dict[str, dict[str, Any]]]:
         """The cells by row and column."""
@@ -82,8 +79,12 @@ class Layout:
 
     def notes(self) -> list[str]:
         """Why cells lack runs."""
-        troubled = self.cells[self.cells["reason"] != ""].to_dict("records")
-        notes = [f"{self.name_of(cell)}: {cell['reason']}" for cell in troubled]
+        notes = []
+        for name, row in self.grid.items():
+            for reason in filter(None, dict.fromkeys(cell["reason"] for cell in row.values())):
+                columns = [column for column, cell in row.items() if cell["reason"] == reason]
+                where = "" if len(columns) == len(row) else f" against {', '.join(columns)}"
+                notes.append(f"{name}{where}: {reason}")
         collapse = "Collapsed: the model gives every test input the same class."
         return notes + [collapse] * bool(self.cells["collapsed"].any())
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import traceback
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from fljax.study.sweeps.manifest import Entry, Manifest
 from fljax.values import Count, SettingError, conform, require
 
 _NAMED_BY = ("attack", "defense", "aggregator")
+_LIBRARIES = (*identities.INSTALLED, str(Path(__file__).parents[2]))
 
 
 class Job(NamedTuple):
@@ -62,8 +64,9 @@ def plan(grid: Grid, builder: Builder) -> tuple[Manifest, list[Job]]:
         entries.append(entry := Entry(point.labels, point.seed, point.fields["rounds"]))
         try:
             simulation = builder.simulation(point)
-        except SettingError as error:
-            entry.problem, entry.reason = "refused", str(error)
+        except Exception as error:  # A user's plug-in can raise anything.
+            entry.problem = "refused" if isinstance(error, SettingError) else "failed"
+            entry.reason = explain(error)
             continue
         identity, flags = identities.identify(simulation), simulation.flags()
         jobs.append(Job(point, entry, identity, jax.tree.structure(simulation.plan)))
@@ -71,6 +74,16 @@ def plan(grid: Grid, builder: Builder) -> tuple[Manifest, list[Job]]:
     require(jobs, f"Every run of the sweep is refused. The first: {entries[0].reason}")
     axes = {name: list(axis) for name, axis in grid.axes.items()}
     return Manifest(axes, grid.control, grid.plain_label("attack"), shared or {}, entries), jobs
+
+
+def explain(error: Exception) -> str:
+    """One line for the table. For a fault in code, it has the last place outside the libraries."""
+    if isinstance(error, SettingError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}{place}"
 
 
 def assign_folders(jobs: list[Job], out: Path) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import os
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import jax
 import pandas as pd
 
 from fljax.engine.experiment import Experiment
+from fljax.engine.round import run_round
 from fljax.engine.simulation import Metrics
 from fljax.study import files
 from fljax.study.runner import run_simulation
@@ -21,12 +21,11 @@ from fljax.study.sweeps import planning, table
 from fljax.study.sweeps.grid import Grid
 from fljax.study.sweeps.manifest import Manifest
 from fljax.study.sweeps.report import write_reports
-from fljax.values import Count, SettingError, conform, require
+from fljax.values import Count, conform, require
 
 SweepCallback = Callable[[dict[str, Any], Metrics], object]
 
-# Each compiled round holds memory and some 2,000 mappings, of which Linux allows 65,530.
-_PROGRAMS_KEPT = 6
+_GROUPS_BETWEEN_PURGES = 30  # Smaller programs, such as evaluation, are worth keeping for longer.
 
 
 def sweep(
@@ -102,9 +101,9 @@ def _train(
         + "."
     )
     for index, group in enumerate(groups.values()):
-        if index and index % _PROGRAMS_KEPT == 0:
-            jax.clear_caches()
-            gc.collect()
+        # Each compiled round holds memory and many mappings, of which Linux allows 65,530.
+        if index:
+            (run_round.clear_cache if index % _GROUPS_BETWEEN_PURGES else jax.clear_caches)()
         for job in group.values():
             say(f"Run {(number := number + 1)}/{total}: {job.point}")
             if reason := _attempt(job, builder, folder, shown, callback):
@@ -133,8 +132,6 @@ def _attempt(
         )
     except files.StorageError:
         raise
-    except SettingError as error:
-        return str(error)
     except Exception as error:  # A user's plug-in can raise anything.
-        return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        return planning.explain(error)
     return None
