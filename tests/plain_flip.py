@@ -69,6 +69,7 @@ class Client:
         for j, (x, y, fresh, chosen) in enumerate(batches):
             enough = [c for c in range(self.classes) if np.sum(y == c) > self.flip.enough]
             if j < self.classes and not self.visited:
+                self.priorities[np.arange(self.classes) != j, j] = 0
                 stamps = self.warm_up(j, y, fresh[0]) if enough else None
             else:
                 if j < self.classes or (j - self.classes) % 2 == 0:
@@ -101,7 +102,6 @@ class Client:
         towards_zero = [trigger for (_, t), trigger in self.cache.items() if t == 0]
         start = towards_zero[0] if self.released and towards_zero else start
         (found,) = self.search([(images, target, start)], self.flip.warm_steps, 1e-3)
-        self.priorities[np.arange(self.classes) != target, target] = 0
         for source, own in zip(sources, np.split(images, len(sources)), strict=True):
             if found is not None:
                 before, after = (

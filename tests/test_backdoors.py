@@ -18,7 +18,7 @@ from fljax.training.evaluation import Predictions, tally
 
 def attacker(rank, count, size=100):
     return types.SimpleNamespace(
-        rank=rank, num_attackers=count, data=types.SimpleNamespace(size=size)
+        rank=rank, num_attackers=count, attack_state=(), data=types.SimpleNamespace(size=size)
     )
 
 

@@ -66,7 +66,7 @@ def test_a_round_runs(tiny, digits, defense, attack, rule):
 
 
 @pytest.mark.parametrize(
-    ("defense", "attack"), zip(VARIANTS, itertools.cycle(["dba", "neurotoxin"]))
+    ("defense", "attack"), list(zip(VARIANTS, itertools.cycle(["dba", "neurotoxin"])))
 )
 def test_each_variant_runs_on_a_convolutional_model(tiny, digits, defense, attack):
     assert_runs(tiny, digits, devices=2, model="lenet5", defense=defense, attack=attack)

@@ -156,7 +156,7 @@ def test_mixup_blends_real_samples_and_their_losses():
     logits = jax.random.normal(KEY, (8, 8))
     soft = share * np.eye(8) + (1 - share) * np.eye(8)[others]
     expected = -(soft * np.log(plain.softmax(np.asarray(logits)))).sum(axis=1)[:6].mean()
-    assert Mixup().loss(None, logits, batch, None) == pytest.approx(expected, rel=1e-5)
+    np.testing.assert_allclose(Mixup().loss(None, logits, batch, None), expected, rtol=1e-5)
 
 
 def test_cutout_blacks_out_a_clipped_square_around_any_pixel():

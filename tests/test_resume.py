@@ -37,6 +37,14 @@ def content(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
+@pytest.fixture(autouse=True)
+def heed_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.fixture
 def stateful(tiny):
     changes = {"attack": "oblivion", "aggregator": "foolsgold", "server_optimizer": "adam"}

@@ -76,7 +76,10 @@ def test_a_round_equals_one_client_at_a_time(tiny, changes, scale):
     [
         {"model": "cnn", "attack": DBA(epochs=1)},
         {"attack": "dba", "defense": AllTargets(steps=8), "schedule": "random"},
-        {"attack": "badnets", "defense": Lin(server_steps=8, client_steps=8, max_size=1)},
+        pytest.param(
+            {"attack": "badnets", "defense": Lin(server_steps=8, client_steps=8, max_size=1)},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["cnn", "all_targets", "lin"],
 )

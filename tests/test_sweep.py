@@ -19,7 +19,7 @@ from fljax import aggregators, attacks
 from fljax.cli import flags
 from fljax.cli.main import main
 
-HOSTILE = ["=1+1", "<script>alert(1)</script>", "[a_b] 5% & $x^$ #{\\}~|*"]
+HOSTILE = ["=1+1", "<script>alert(1)</script>", "[a_b] 5% & $x^$ #{\\}~|* λΔ"]
 ATTACKS = ["none", "dba(epochs=2)", "dba(epochs=2, scale=3)"]
 
 
@@ -121,7 +121,7 @@ def test_names_stay_text_in_every_output(swept):
         (out / name).read_text(encoding="utf-8") for name in ("report.html", "table.md")
     )
     assert "<script" not in page + markdown and all(name in html.unescape(page) for name in HOSTILE)
-    assert r"| \[a\_b\] 5% &amp; \$x^\$ \#{\\}\~\|\* |" in markdown
+    assert r"| \[a\_b\] 5% &amp; \$x^\$ \#{\\}\~\|\* λΔ |" in markdown
     assert (
         r"{[a\_b] 5\% \& \$x\textasciicircum{}\$ \#\{\textbackslash{}\}"
         in (out / "table.tex").read_text()
@@ -190,6 +190,7 @@ def test_the_control_is_the_undefended_cell_with_the_same_other_settings(tiny):
     ("arguments", "cause"),
     [
         ({"defense": ["none", "flp"]}, "Did you mean flip"),
+        ({"model": ["logistic", "cnnn"]}, "Did you mean cnn"),
         ({"defence": ["none"]}, "Did you mean defense"),
         ({"client_lr": [0.1, -1]}, "client_lr must be"),
         ({"attack": []}, "has no values"),

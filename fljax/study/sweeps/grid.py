@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from fljax import spelling
 from fljax.aggregators import Aggregator, FedAvg
 from fljax.attacks import Attack, NoAttack
 from fljax.components import Component
@@ -17,6 +18,7 @@ from fljax.data import Partition
 from fljax.defenses import Defense, NoDefense
 from fljax.engine.experiment import Experiment, check_names, write_value
 from fljax.engine.schedules import Schedule
+from fljax.models.builtin import MODELS
 from fljax.training import Optimizer
 from fljax.values import conform, field_hints, require
 
@@ -140,6 +142,8 @@ def _checked(name: str, value: Any) -> Any:
     """Refuses a value that is wrong whatever the other fields are, such as a misspelt name."""
     if name in _KINDS and value is not None:
         _KINDS[name].resolve(value)
+    if name == "model" and isinstance(value, str):
+        spelling.find(spelling.parse(value, name).name, MODELS, name)
     return conform(value, field_hints(Experiment)[name], name)
 
 

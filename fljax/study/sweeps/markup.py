@@ -1,13 +1,24 @@
 """Tables as CSV, Markdown, LaTeX and plain text. A user's names stay text in each."""
 
 import re
+import unicodedata
 
 import pandas as pd
 
 from fljax.study.sweeps.layout import Block
 
+_GREEK = (  # pdfLaTeX stops at these letters, and names of methods are full of them.
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "phi chi psi omega Gamma Delta Theta Lambda Pi Sigma Phi Omega"
+)
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
+    | {
+        unicodedata.lookup(
+            f"greek {'small' if name.islower() else 'capital'} letter {name.replace('mbd', 'md')}"
+        ): f"$\\{name}$"
+        for name in _GREEK.split()
+    }
     | {
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
