@@ -66,7 +66,7 @@ def test_the_loss_of_abs_follows_its_formula(planted, digits):
     findings = findings._replace(
         layer=findings.layer.at[1].set(-1).at[3].set(0), channel=jnp.arange(10)
     )
-    objective = ABS().objective(model, Weights(planted, {}), findings)
+    objective = ABS(strength=1.0).objective(model, Weights(planted, {}), findings)
     units = plain.dense(planted["Dense_0"], x)[0]
     units += np.maximum(units, 0)
     expected = [-units[3] + 1e-4 * (units.sum() - units[3]), 0]

@@ -18,7 +18,7 @@ from fljax.inversion.trigger import Trigger, squares
 from fljax.kernels.rows import keep, select
 from fljax.models import Model, Weights, hidden
 from fljax.training.local import shuffled
-from fljax.values import Count, Index, Iterations, Share
+from fljax.values import Count, Index, Iterations, Positive, Share
 
 _LEVELS, _REACH = 5, 8  # A channel is set to k · 8/5 of the layer's largest value, for k below 5.
 _OTHER_CHANNELS = 1e-4
@@ -37,13 +37,15 @@ class Candidates(NamedTuple):
 class ABS(Method, name="abs"):
     """Stimulates each channel, and inverts towards the one that raises a class (Liu et al., 2019).
 
-    The constants are those of the ABS repository. Its use inside a defence is ours.
+    The constants are those of the ABS repository. `strength` and its use in a defence are ours.
     """
 
     images: Iterations = 20  # Clean ones, on which channels are stimulated.
     dissent: Index = 2  # Images that may vote for another class.
     side: Count = 8  # Of the first square. A mask of its area costs nothing.
     min_success: Share = 0.8
+    # Of ABS's loss beside the cross-entropy. At 1 the mask never leaves its first square.
+    strength: Positive = 5e-5
 
     def start(self, key: jax.Array, count: int, shape: tuple[int, ...]) -> Trigger:
         noise_key, place_key = jax.random.split(key)
@@ -117,11 +119,12 @@ class _Excitation(Objective):
             chosen = jnp.arange(x.shape[-1]) == self.candidates.channel[targets, None]
             signed = jnp.where(chosen, -1, _OTHER_CHANNELS) * (x + jax.nn.relu(x)).sum(axis=1)
             loss += jnp.where(self.candidates.layer[targets] == number, signed.sum(axis=1), 0)
-        return logits, loss
+        return logits, self.settings.strength * loss
 
     def size_cost(self, trigger: Trigger, adapted: jax.Array) -> jax.Array:
         area, side = (trigger.mask > _VISIBLE).sum(axis=(1, 2, 3)), self.settings.side
-        return jnp.where(area <= side**2, 0, jnp.where(area <= (side + 2) ** 2, *_SIZE_COSTS))
+        cost = jnp.where(area <= side**2, 0, jnp.where(area <= (side + 2) ** 2, *_SIZE_COSTS))
+        return self.settings.strength * cost
 
     def bar(self, wanted: Any) -> Any:
         return self.settings.min_success
