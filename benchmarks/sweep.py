@@ -90,7 +90,7 @@ def main(_: Sequence[str]) -> None:
             started = time.perf_counter()
             fljax.sweep(experiment, **axes, out=out, progress=False, callback=callback)
             times.append((time.perf_counter() - started, sum(spent.values())))
-        (ours, compiling), (repeat, _) = times
+        (ours, compiling), repeat = times[0], times[1][0]
         runs, peaks = pd.read_csv(out / "runs.csv"), list(memory.values())
         thirds = [max(peaks[first : first + 25]) for first in (0, 25, 50)]
         print(

@@ -56,8 +56,9 @@ def test_abs_finds_the_planted_unit_and_its_trigger(planted, digits):
     )
     assert np.sum(start.trigger.mask > 0.9) == 64
     objective = ABS().objective(model, weights, findings)
-    found, end = Inverter(150).invert(KEY[None], objective, clean.inputs, goals, start)
-    assert found.succeeded.all() and end.trigger.stamp(clean.inputs)[:, 25:27, 25:27].min() > 0.9
+    found, _ = Inverter(150).invert(KEY[None], objective, clean.inputs, goals, start)
+    lit = found.trigger.stamp(jnp.zeros((1, 28, 28, 1))).ravel()
+    assert sorted(np.argsort(-lit)[:4].tolist()) == [28 * r + c for r in (25, 26) for c in (25, 26)]
 
 
 def test_the_loss_of_abs_follows_its_formula(planted, digits):

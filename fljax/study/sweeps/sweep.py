@@ -103,7 +103,9 @@ def _train(
     for index, group in enumerate(groups.values()):
         # Each compiled round holds memory and many mappings, of which Linux allows 65,530.
         if index:
-            (run_round.clear_cache if index % _GROUPS_BETWEEN_PURGES else jax.clear_caches)()
+            run_round.clear_cache()  # type: ignore[attr-defined]
+        if index and index % _GROUPS_BETWEEN_PURGES == 0:
+            jax.clear_caches()
         for job in group.values():
             say(f"Run {(number := number + 1)}/{total}: {job.point}")
             if reason := _attempt(job, builder, folder, shown, callback):
