@@ -44,7 +44,7 @@ class ABS(Method, name="abs"):
     dissent: Index = 2  # Images that may vote for another class.
     side: Count = 8  # Of the first square. A mask of its area costs nothing.
     min_success: Share = 0.8
-    # Of ABS's loss beside the cross-entropy. At 1 the mask never leaves its first square.
+    # Of ABS's loss beside the cross-entropy. At 1 it swamps that, and searches fail.
     strength: Positive = 5e-5
 
     def start(self, key: jax.Array, count: int, shape: tuple[int, ...]) -> Trigger:

@@ -35,9 +35,8 @@ def identify(simulation: Simulation) -> dict[str, str]:
     del identity["rounds"]
     identity["data"] = f"content {simulation.dataset.digest[:16]}"
     if simulation.first_weights:
-        identity["init_from"] = (
-            f"content {_hash(*map(_content, jax.tree.leaves(simulation.first_weights)))}"
-        )
+        leaves = jax.tree.leaves(simulation.first_weights)
+        identity["init_from"] = f"content {_hash(*map(_content, leaves))}"
     for name, component in simulation.components().items():
         parts = list(_walk(component, seen={}))
         if identity[name].startswith("<") or any(map(_is_unspelt, parts)):

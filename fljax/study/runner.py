@@ -154,12 +154,9 @@ class _Run:
         return len(self.history.rows) > self.saved
 
     def _result(self, status: str) -> Result:
-        simulation, metrics, clients = (
-            self.simulation,
-            self.history.metrics(),
-            self.history.clients(),
-        )
-        summary = summarize(simulation, metrics, clients, status, self.history.base_rate)
+        simulation, history = self.simulation, self.history
+        metrics, clients = history.metrics(), history.clients()
+        summary = summarize(simulation, metrics, clients, status, history.base_rate)
         final = self.state if status == "finished" else None
         return Result(
             metrics=metrics,
