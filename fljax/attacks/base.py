@@ -11,6 +11,7 @@ from fljax.attacks.view import Adversary, Knowledge, View
 from fljax.components import Setup
 from fljax.data import Samples
 from fljax.training import Client, Trainer
+from fljax.training.client import overrides
 
 # One `[d]` for all attackers, `[n, d]` by row, or a function from a row's index to its `[d]`.
 Crafted = jax.Array | Callable[[jax.Array], jax.Array]
@@ -73,13 +74,12 @@ class Attack(Trainer, kind="attack"):
     @property
     def has_backdoor(self) -> bool:
         """Whether `test_inputs` or `held_out` is overridden."""
-        hooks = ("test_inputs", "held_out")
-        return any(getattr(type(self), hook) is not getattr(Attack, hook) for hook in hooks)
+        return overrides(self, Attack, "test_inputs", "held_out")
 
     @property
     def crafts(self) -> bool:
         """Whether `craft` is overridden."""
-        return type(self).craft is not Attack.craft
+        return overrides(self, Attack, "craft")
 
 
 class NoAttack(Attack, name="none"):

@@ -126,7 +126,7 @@ class Hardening:
         return (labels == jnp.arange(num_classes)[:, None]).sum(axis=1) > self.enough
 
     def share_of(self, count: jax.Array) -> jax.Array:
-        """How many of these images to stamp. In float32, 0.7 × 10 is a little under 7."""
+        """How many of these images to stamp. The margin absorbs rounding in float32."""
         return jnp.floor(self.stamped * count + 1e-4).astype(int)
 
     def pair_task(

@@ -20,10 +20,12 @@ Arrays = Mapping[str, Any]
 
 def flatten(tree: Any) -> dict[str, np.ndarray]:
     """Names each leaf by its path, as in `weights/params/Dense_0/kernel`."""
-    return {
-        _name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {_name(path): to_numpy(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def to_numpy(leaf: Any) -> np.ndarray:
+    """Any leaf as a plain array, even a random key."""
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
 def restore(template: Any, arrays: Arrays) -> Any:

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 from fljax import spelling
+from fljax.engine import archive
 from fljax.engine.simulation import Simulation
 
 _LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
@@ -163,10 +164,7 @@ def _content(value: Any) -> bytes:
     if spelling.is_literal(value):
         return repr(value).encode()
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return np.asarray(
-            jax.random.key_data(jax.numpy.asarray(value)) if is_key else value
-        ).tobytes()
+        return archive.to_numpy(value).tobytes()
     if _is_users_code(value):
         with contextlib.suppress(OSError, TypeError):  # Code typed at a prompt has no source.
             return inspect.getsource(value).encode()

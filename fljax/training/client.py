@@ -58,5 +58,9 @@ class Trainer(Component):
     @property
     def changes_training(self) -> bool:
         """Whether a hook is overridden."""
-        hooks = ("train", "batch", "loss", "after_local_step")
-        return any(getattr(type(self), hook) is not getattr(Trainer, hook) for hook in hooks)
+        return overrides(self, Trainer, "train", "batch", "loss", "after_local_step")
+
+
+def overrides(plug_in: Trainer, base: type, *hooks: str) -> bool:
+    """Whether its class replaces any of these methods of `base`."""
+    return any(getattr(type(plug_in), hook) is not getattr(base, hook) for hook in hooks)
