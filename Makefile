@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses=4 --dist=loadfile
 UV := .tools/bin/uv
 
-.PHONY: install demo test test-slow lint lock benchmark
+.PHONY: install demo test test-slow lint lock benchmark benchmark-gpu
 
 # uv does nothing when the environment already matches the lock file.
 install: $(UV)
@@ -40,6 +40,10 @@ benchmark: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.inversion --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.rules --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.sweep --peer=.venv-torch/bin/python
+
+# Without a GPU it runs scaled down.
+benchmark-gpu: install .venv-torch/peers
+	$(BIN)/python -m benchmarks.gpu --peer=.venv-torch/bin/python
 
 .venv-torch/peers:
 	python3 -m venv .venv-torch

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from absl import flags
 
+from fljax.kernels.layout import on_cpu
 from fljax.models import Model
 
 PEER = flags.DEFINE_string("peer", None, "A Python that has PyTorch and NumPy.", required=True)
@@ -47,7 +48,11 @@ class Peer:
         np.savez(self.folder / "job.npz", **arrays)
 
     def ask(self, task: str, **request: Any) -> dict[str, Any]:
-        request |= {"task": task, "job": str(self.folder / "job.npz")}
+        request |= {
+            "task": task,
+            "job": str(self.folder / "job.npz"),
+            "device": "cpu" if on_cpu() else "cuda",
+        }
         print(json.dumps(request), file=self._process.stdin, flush=True)
         self.last = json.loads(self._process.stdout.readline())
         return self.last

@@ -1,6 +1,5 @@
 """A round through `fljax run` and `fljax.run`, beside PyTorch on the same clients."""
 
-import dataclasses
 import resource
 import statistics
 import subprocess
@@ -10,13 +9,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import optax
 import pandas as pd
 from absl import app, flags
 
 import fljax
-from benchmarks import common
+from benchmarks import common, rounds
 
 DATA = flags.DEFINE_string("data", "mnist_5k", "As in fljax run.")
 MODEL = flags.DEFINE_string("model", "cnn", "A built-in one, or benchmarks.own_model.Net.")
@@ -30,28 +27,6 @@ ROUNDS = flags.DEFINE_integer(
 )
 
 
-def check_same_work(peer: common.Peer, experiment: fljax.Experiment) -> None:
-    """With one batch a client, shuffling is moot and both sides must take the same step."""
-    size = int(fljax.Simulation(experiment).client_sizes.max())
-    simulation = fljax.Simulation(dataclasses.replace(experiment, batch_size=size, eval_every=2))
-    before, table = simulation.init(), simulation.federation
-    after, metrics = simulation.step(before)
-    step = optax.tree.norm(optax.tree.sub(after.params, before.params))
-    images, labels = table.store
-    peer.load(
-        simulation.plan.model,
-        before.params,
-        images=images,
-        labels=labels,
-        rows=table.rows,
-        sizes=table.sizes,
-    )
-    rounds = [metrics["clients"]["client"].tolist()]
-    for layout in common.LAYOUTS:
-        answer = peer.ask("train", layout=layout, rounds=rounds, batch_size=size)
-        np.testing.assert_allclose(answer["check"], step, rtol=1e-3)
-
-
 def main(_: Sequence[str]) -> None:
     given = (DATA, MODEL, PARTITION, CLIENTS, PER_ROUND, BATCH_SIZE, ROUNDS, EVAL_EVERY)
     settings: dict[str, Any] = {flag.name: flag.value for flag in given}
@@ -59,7 +34,7 @@ def main(_: Sequence[str]) -> None:
     command = [sys.executable, "-m", "fljax", "run", *(f"--{k}={v}" for k, v in settings.items())]
     seconds, overheads = defaultdict(list), []
     with common.start_peer() as peer:
-        check_same_work(peer, experiment)
+        rounds.check_same_work(peer, experiment)
         for repeat in range(common.REPEATS.value):
             out, started = peer.folder / str(repeat), time.perf_counter()
             subprocess.run([*command, f"--out={out}"], check=True, capture_output=True)
@@ -68,12 +43,10 @@ def main(_: Sequence[str]) -> None:
             seconds["fljax run"].append(metrics["seconds"][1:].mean())
             library = fljax.run(experiment, progress=False)
             seconds["fljax.run"].append(library.metrics["seconds"][1:].mean())
-            rounds = clients.groupby("round")["client"].agg(list).tolist()[1:]
+            drawn = clients.groupby("round")["client"].agg(list).tolist()[1:]
             for layout in common.LAYOUTS:
-                answer = peer.ask(
-                    "train", layout=layout, rounds=rounds, batch_size=BATCH_SIZE.value
-                )
-                seconds[f"PyTorch, {layout}"].append(answer["seconds"] / len(rounds))
+                answer = peer.ask("train", layout=layout, rounds=drawn, batch_size=BATCH_SIZE.value)
+                seconds[f"PyTorch, {layout}"].append(answer["seconds"] / len(drawn))
 
         medians = {name: statistics.median(values) for name, values in seconds.items()}
         best = min(value for name, value in medians.items() if name.startswith("PyTorch"))

@@ -30,6 +30,8 @@ def serve(tasks: Mapping[str, Callable[[Any, Any], Callable[[], Any]]]) -> None:
         request = json.loads(line)
         with np.load(request["job"]) as job:
             work = tasks[request["task"]](job, request)
+        if request.get("warm_up"):
+            work()
         started = time.perf_counter()
         check = work()
         answer = {

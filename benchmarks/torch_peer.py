@@ -12,30 +12,32 @@ LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channel
 KAPPA = 2 - 1e-7
 
 
-def network(job: Any, layout: Any) -> Any:
+def network(job: Any, request: Any) -> Any:
     model = torch_models.build(str(job["model"]), int(job["classes"]), job["images"].shape[-1])
     for number, parameter in enumerate(model.parameters()):
         parameter.data.copy_(torch.from_numpy(job[f"parameter {number}"]))
-    return model.to(memory_format=layout)
+    return model.to(request["device"], memory_format=LAYOUTS[request["layout"]])
 
 
 def train(job: Any, request: Any) -> Callable[[], float]:
     """FedAvg rounds over the given clients. The work returns the last update's norm."""
     layout = LAYOUTS[request["layout"]]
-    model, size = network(job, layout), request["batch_size"]
-    images = torch.from_numpy(job["images"])
+    model, size = network(job, request), request["batch_size"]
+    images, labels, rows = (
+        torch.from_numpy(job[key]).to(request["device"]) for key in ("images", "labels", "rows")
+    )
     if images.ndim == 4:
         images = (images / 255).permute(0, 3, 1, 2).contiguous()
     else:
         layout = torch.contiguous_format
-    labels, rows = torch.from_numpy(job["labels"]).long(), torch.from_numpy(job["rows"]).long()
+    labels, rows = labels.long(), rows.long()
     shares, params = rows.split(job["sizes"].tolist()), list(model.parameters())
 
     def visit(start: list[Any], mine: Any) -> None:
         with torch.no_grad():
             torch._foreach_copy_(params, start)
         optimizer = torch.optim.SGD(params, 0.05, momentum=0.9, weight_decay=5e-4, foreach=True)
-        for batch in mine[torch.randperm(len(mine))].split(size):
+        for batch in mine[torch.randperm(len(mine), device=mine.device)].split(size):
             optimizer.zero_grad()
             logits = model(images[batch].to(memory_format=layout))
             functional.cross_entropy(logits, labels[batch]).backward()
@@ -58,7 +60,7 @@ def train(job: Any, request: Any) -> Callable[[], float]:
 
 def invert_each(job: Any, request: Any) -> Callable[[], float]:
     """One trigger after another, each with its own numbers of images and steps."""
-    model = network(job, LAYOUTS[request["layout"]])
+    model = network(job, request)
     searches = [
         invert(job, request | {"steps": steps, "together": 1}, model, count)
         for count, steps in request["tasks"]
@@ -71,9 +73,10 @@ def invert(
 ) -> Callable[[], float]:
     """The inverter, on `together` triggers at a time. The work returns the masks' total size."""
     layout = LAYOUTS[request["layout"]]
-    model = (model or network(job, layout)).requires_grad_(False)
+    model = (model or network(job, request)).requires_grad_(False)
     images, masks, patterns = (
-        torch.from_numpy(job[key]).movedim(-1, -3) for key in ("images", "masks", "patterns")
+        torch.from_numpy(job[key]).to(request["device"]).movedim(-1, -3)
+        for key in ("images", "masks", "patterns")
     )
 
     images = images[:first]
@@ -86,9 +89,9 @@ def invert(
         optimizer = torch.optim.Adam(free, 0.1, betas=(0.5, 0.9))
         wanted, count = targets.repeat_interleave(len(images)), len(targets)
         cost, best, streak = (
-            torch.full((count,), 1e-3),
-            torch.full((count,), torch.inf),
-            torch.zeros(count),
+            images.new_full((count,), 1e-3),
+            images.new_full((count,), torch.inf),
+            images.new_zeros(count),
         )
         for _ in range(request["steps"]):
             mask, pattern = (z.tanh() / KAPPA + 0.5 for z in free)
@@ -113,7 +116,9 @@ def invert(
                 streak[streak.abs() == 10] = 0
         return float((free[0].detach().tanh() / KAPPA + 0.5).sum())
 
-    return lambda: sum(map(search, torch.arange(len(masks)).split(request["together"])))
+    return lambda: sum(
+        map(search, torch.arange(len(masks), device=masks.device).split(request["together"]))
+    )
 
 
 if __name__ == "__main__":

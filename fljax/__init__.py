@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fljax.engine.experiment import Experiment
+    from fljax.engine.hosts import connect
     from fljax.engine.simulation import Simulation
     from fljax.study.compilation import keep_compiled_programs
     from fljax.study.loading import load
@@ -20,6 +21,7 @@ __all__ = [
     "Result",
     "Scan",
     "Simulation",
+    "connect",
     "keep_compiled_programs",
     "load",
     "report",
@@ -34,6 +36,7 @@ _HOMES = {
     "Result": "study.result",
     "Scan": "study.scans.verdict",
     "Simulation": "engine.simulation",
+    "connect": "engine.hosts",
     "keep_compiled_programs": "study.compilation",
     "load": "study.loading",
     "report": "study.sweeps.report",

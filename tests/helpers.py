@@ -3,9 +3,25 @@ import struct
 
 import jax
 import numpy as np
+import psutil
 from jax.flatten_util import ravel_pytree
 
 import fljax
+from fljax import aggregators, attacks, defenses
+
+QUICK = {
+    "a3fl": "(search_epochs=2, unlearn_epochs=1)",
+    "flip_adaptive": "(steps=5)",
+    "robust_lr": "(theta=2)",
+    "chain": "(nnm, median)",
+    "flip": "(budget=0.01, epochs=2, batch_size=8)",
+    "lin": "(server_steps=3, client_steps=3)",
+    "all_targets": "(steps=3)",
+}
+METHODS = {
+    family.kind: [name + QUICK.get(name, "") for name in family.named]
+    for family in (aggregators.Aggregator, attacks.Attack, defenses.Defense)
+}
 
 IDX_NAMES = (
     "train-images-idx3-ubyte",
@@ -28,6 +44,18 @@ def first_round(experiment, **options):
     simulation = fljax.Simulation(experiment, **{"devices": 2, **options})
     before = simulation.init()
     return simulation, before, *simulation.step(before)
+
+
+def listening(process):
+    """The addresses on which a process accepts connections."""
+    sockets = process.net_connections()
+    return [s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == psutil.CONN_LISTEN]
+
+
+def with_rare_inputs(attack, shape):
+    """`edge_case` cannot be spelt without its inputs."""
+    rare = np.random.default_rng(0).random((10, *shape))
+    return attacks.EdgeCase(inputs=rare) if attack == "edge_case" else attack
 
 
 def idx_bytes(array):

@@ -118,7 +118,11 @@ def test_poisoning_inversion_and_evaluation_share_one_range(tiny, digits, kind, 
     assert np.abs(triggered - clean)[:, 0, :4].min() == 1
 
 
-@pytest.mark.parametrize("name", PRESETS)
+# tests/test_experiments.py runs those of the papers.
+@pytest.mark.parametrize("name", ["demo", "standard", "flip_mnist_continuous", "oblivion_femnist"])
 def test_each_preset_runs(name):
-    reduced = {"model": "logistic", "pretrain_rounds": 1, "rounds": 1}
-    assert run(fljax.Experiment(**PRESETS[name] | reduced)).summary["attack_success"] >= 0
+    reduced = {"data": "mnist_5k", "model": "logistic", "partition": "iid", "clients": 100}
+    reduced |= {"pretrain_rounds": 1, "rounds": 3}
+    summary = run(fljax.Experiment(**PRESETS[name] | reduced)).summary
+    assert summary["status"] == "finished"
+    assert (summary["attack_success"] is None) == name.startswith("oblivion")

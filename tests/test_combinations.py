@@ -6,25 +6,12 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from helpers import first_round, flat
-
-from fljax import aggregators, attacks, defenses
+from helpers import METHODS, first_round, flat, with_rare_inputs
 
 pytestmark = pytest.mark.slow
 
-QUICK = {
-    "a3fl": "(search_epochs=2, unlearn_epochs=1)",
-    "flip_adaptive": "(steps=5)",
-    "robust_lr": "(theta=2)",
-    "chain": "(nnm, median)",
-    "flip": "(budget=0.01, epochs=2, batch_size=8)",
-    "lin": "(server_steps=3, client_steps=3)",
-    "all_targets": "(steps=3)",
-}
-RARE = attacks.EdgeCase(inputs=np.random.default_rng(0).random((10, 14, 14)))
-ATTACKS = [RARE if n == "edge_case" else n + QUICK.get(n, "") for n in attacks.Attack.named]
-RULES = [name + QUICK.get(name, "") for name in aggregators.Aggregator.named]
-DEFENSES = [name + QUICK.get(name, "") for name in defenses.Defense.named]
+ATTACKS = [with_rare_inputs(attack, (14, 14)) for attack in METHODS["attack"]]
+RULES, DEFENSES = METHODS["aggregator"], METHODS["defense"]
 # Each run covers a pair of each kind. The attacks shift, so that they meet several rules.
 CASES = [
     (defense, ATTACKS[(place + 3 * shift) % len(ATTACKS)], RULES[place % len(RULES)])

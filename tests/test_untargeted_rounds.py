@@ -13,8 +13,8 @@ from test_protocols import InformedSpy
 
 import fljax
 from fljax import aggregators, attacks
+from fljax.engine.dispatch import run_round
 from fljax.engine.randomness import Purpose
-from fljax.engine.round import run_round
 
 ARGUMENTS = {"robust_lr": "(theta=2)", "chain": "(arc, nnm, bucketing, median)"}
 RULES = [name + ARGUMENTS.get(name, "") for name in aggregators.Aggregator.named]

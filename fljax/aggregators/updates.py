@@ -13,6 +13,11 @@ from fljax.kernels.rows import keep
 MAX_SQUARED_NORM = 1e30  # Keeps every later square finite in float32.
 
 
+def is_valid(squared_norm: jax.Array, buffers_are_finite: jax.Array) -> jax.Array:
+    """False for an update that holds NaN, infinity or values too large to square."""
+    return (squared_norm <= MAX_SQUARED_NORM) & buffers_are_finite
+
+
 class Aggregate(NamedTuple):
     """A rule's result."""
 
@@ -42,9 +47,9 @@ class Updates:
 
     @classmethod
     def screen(cls, rows: Any, buffers: jax.Array, mask: jax.Array, **context: Any) -> Self:
-        """Masks the rows that hold NaN, infinity or values too large to square."""
+        """Masks the rows that are not valid."""
         squared_norms = Matrix.of(rows).squared_norms()
-        valid = mask & (squared_norms <= MAX_SQUARED_NORM) & jnp.isfinite(buffers).all(axis=1)
+        valid = mask & is_valid(squared_norms, jnp.isfinite(buffers).all(axis=1))
         masked = (Matrix.of(rows).masked(valid), keep(valid, buffers))
         return cls(*masked, valid, squared_norms, broken=mask & ~valid, **context)
 

@@ -18,15 +18,24 @@ FIELDS = {
     for field in dataclasses.fields(Experiment)
 }
 PLACE = {
-    "preset": f"Defaults that other flags override: {', '.join(PRESETS)}.",
+    "preset": "Defaults that other flags override. `fljax list` shows them.",
     "out": "The folder for results. Default: one under runs/, named after the experiment.",
-    "devices": "Devices to use; on a CPU, host devices to make. Default: all, or one a core.",
-    "chunk_size": "Clients that a device trains at once. Default: 1 on a CPU, 64 on a GPU.",
+    "devices": "Devices that a process uses; on a CPU, it makes them. Default: all, or one a core.",
+    "chunk_size": "Clients that a device trains at once. Default: 1 on a CPU; on a GPU, what fits.",
+    "rounds_per_dispatch": "The most rounds without a wait on the host. Default: 1 on a CPU, up to "
+    "32 on a GPU.",
+    "deterministic": "Makes a GPU repeat its results exactly.",
+}
+HOSTS = {
+    "coordinator": "Joins other processes in one run: HOST:PORT of process 0, or slurm.",
+    "processes": "How many processes there are.",
+    "process_id": "This one's number, from 0. Process 0 writes the results.",
 }
 SWEEP = {
     "seeds": "Runs this many seeds, from 0.",
     "row": "A named row that sets several fields: --row='FLIP: --defense=flip --threshold=0.3'.",
     "dry_run": "Checks and lists the runs, and trains nothing.",
+    "dask": "Trains on a Dask cluster: its scheduler's address, tcp://HOST:PORT, or file.",
 }
 SCAN = {
     "inverter": "neural_cleanse or abs. Default: neural_cleanse.",
@@ -43,7 +52,8 @@ SCAN = {
     "out": "The folder for scan.json and scan.png. Default: the run's.",
 }
 _DATA = ("data", "label", "partition", "clients", "seed", "plot")
-_TEXT_OPTIONS = ("out", "inverter", "data", "model")
+_TEXT_OPTIONS = ("out", "inverter", "data", "model", "coordinator", "dask")
+_SWITCHES = ("dry_run", "deterministic")
 
 Given = dict[str, list[Any]]  # Each flag's values, in order.
 
@@ -51,15 +61,19 @@ Given = dict[str, list[Any]]  # Each flag's values, in order.
 def describe(helps: Mapping[str, str]) -> str:
     """One line of help for each flag."""
     return "\n".join(
-        flags.text_wrap(text, 100, indent=" " * 23, firstline_indent=f"  --{name:<19}")
+        flags.text_wrap(text, 100, indent=" " * 24, firstline_indent=f"  --{name:<20}")
         for name, text in helps.items()
     )
 
 
 def parse_run(arguments: Sequence[str]) -> tuple[Experiment, dict[str, Any]]:
-    """Returns the experiment, and the options `out`, `devices` and `chunk_size`."""
-    given = _flags_only([*FIELDS, *PLACE], arguments)
-    return Experiment(**_preset(given) | _fields(given)), _options(given, PLACE)
+    """Returns the experiment, and the options of `PLACE` and `HOSTS`."""
+    given = _flags_only([*FIELDS, *PLACE, *HOSTS], arguments)
+    require(
+        "coordinator" in given or not HOSTS.keys() & given.keys(),
+        "--processes and --process_id need --coordinator.",
+    )
+    return Experiment(**_preset(given) | _fields(given)), _options(given, [*PLACE, *HOSTS])
 
 
 def parse_sweep(arguments: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -106,7 +120,7 @@ def _read(names: Iterable[str], arguments: Sequence[str]) -> tuple[Given, list[s
     values = flags.FlagValues()
     values.set_gnu_getopt()
     for name in names:
-        define: Any = flags.DEFINE_boolean if name == "dry_run" else flags.DEFINE_multi_string
+        define: Any = flags.DEFINE_boolean if name in _SWITCHES else flags.DEFINE_multi_string
         define(name, None, name, flag_values=values)
     try:
         _, *stray = values(["fljax", *arguments])

@@ -1,12 +1,14 @@
 """The entry point. JAX is imported only once the flags are known to be good."""
 
+import contextlib
 import os
 import signal
 import sys
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import fljax
 from fljax.cli import flags
@@ -30,6 +32,7 @@ Examples:
 _FLAGFILE = {"flagfile": "Reads flags from a file, such as a run's config.flags. Later flags win."}
 _HELP = {
     "Flags of `fljax run` and `fljax sweep`": flags.FIELDS | flags.PLACE | _FLAGFILE,
+    "Further flags of `fljax run`": flags.HOSTS,
     "Further flags of `fljax sweep`": flags.SWEEP,
     "Flags of `fljax scan`": flags.SCAN,
 }
@@ -60,9 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt as stop:
         advice = " The same command goes on from here." * (name in ("run", "sweep"))
         print(f"fljax: interrupted.{advice}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
         # All is saved, and an ordinary exit would wait for the round that the devices are in.
-        os._exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
+        _exit_now(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
     finally:
         signal.signal(signal.SIGTERM, previous)
 
@@ -71,29 +73,68 @@ def _terminate(*_: Any) -> None:
     raise _Terminated
 
 
+def _exit_now(status: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+@contextlib.contextmanager
+def _connected(options: dict[str, Any]) -> Iterator[None]:
+    """Joins other processes, if asked. One that fails alone must not wait for them to end."""
+    place = {name: options.pop(name) for name in flags.HOSTS if name in options}
+    if not place:
+        yield
+        return
+    from fljax.engine.hosts import SharedError
+
+    fljax.connect(**place, **{k: options[k] for k in ("devices", "deterministic") if k in options})
+    try:
+        yield
+    except SharedError:
+        raise
+    except SettingError as error:
+        print(f"fljax: {error}", file=sys.stderr)
+        _exit_now(_MISTAKE)
+    except Exception:
+        traceback.print_exc()
+        print(
+            "fljax: this process failed, or lost another. Start all again to go on from the last "
+            "checkpoint.",
+            file=sys.stderr,
+        )
+        _exit_now(1)
+
+
 def _run(arguments: Sequence[str]) -> None:
     experiment, options = flags.parse_run(arguments)
+    from fljax.engine.hosts import is_first
     from fljax.study.identity import default_folder
     from fljax.study.runner import run_simulation
     from fljax.study.summary import verdict
 
     fljax.keep_compiled_programs()
-    out = options.pop("out", None)
-    simulation = fljax.Simulation(experiment, **options)
-    result = run_simulation(simulation, out or default_folder(simulation), progress=True)
-    print(verdict(result.summary))
-    print(f"Report: {result.folder}/report.html")
+    with _connected(options):
+        out = options.pop("out", None)
+        simulation = fljax.Simulation(experiment, **options)
+        result = run_simulation(simulation, out or default_folder(simulation), progress=True)
+    if is_first():
+        print(verdict(result.summary))
+        print(f"Report: {result.folder}/report.html")
 
 
 def _sweep(arguments: Sequence[str]) -> None:
     shared, options = flags.parse_sweep(arguments)
     from fljax.study.identity import digest
+    from fljax.study.sweeps.cluster import dask_executor
     from fljax.study.sweeps.report import describe, list_runs
 
     fljax.keep_compiled_programs()
-    what = {k: v for k, v in options.items() if k not in ("dry_run", "devices", "chunk_size")}
+    what = {k: v for k, v in options.items() if k not in ("dry_run", "dask", *flags.PLACE)}
     out = options.setdefault("out", f"runs/sweep-{digest(repr((shared, what)))}")
-    table = fljax.sweep(shared, **options)
+    cluster = dask_executor(options.pop("dask")) if "dask" in options else contextlib.nullcontext()
+    with cluster as executor:
+        table = fljax.sweep(shared, **options, executor=executor)
     print(list_runs(table) if options.get("dry_run") else describe(out))
 
 

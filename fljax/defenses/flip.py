@@ -8,7 +8,7 @@ References:
 import dataclasses
 import math
 import warnings
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense
@@ -68,6 +68,8 @@ class FLIP(Defense, name="flip"):
     corner_start: bool | None = None  # Whether fresh masks start on the top-left corner.
     quirks: bool | None = None  # The released code's units, first pair, starts and coupling.
 
+    _coach: ClassVar[type[FlipCoach]] = FlipCoach
+
     def suited_to(self, setup: Setup) -> Self:
         setup.require_images("flip")
         height, width, channels = setup.input_shape
@@ -109,6 +111,6 @@ class FLIP(Defense, name="flip"):
 
     def train(self, client: Client) -> tuple[Weights, FlipState]:
         hardening = Hardening.of(self, coupled=self.quirks)
-        coach = FlipCoach(client, hardening, self)
+        coach = self._coach(client, hardening, self)
         weights, memory = hardening.visit(client, coach, coach.arrive())
         return weights, coach.leave(memory)

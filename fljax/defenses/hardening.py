@@ -20,7 +20,7 @@ from fljax.training import Batch, Client, Optimizer, Recipe, Step
 from fljax.training.local import Descent, Learner, over_batches
 
 _SECOND_COST = 1e-2
-_MAX_BATCHES = 110
+MAX_BATCHES = 110
 _ADAM = Optimizer(optax.adam, (("b1", 0.5), ("b2", 0.9)))
 
 
@@ -118,7 +118,7 @@ class Hardening:
             return trained, memory
 
         start = (client.key, client.data, self.batch_size, self.epochs)
-        learner, memory = over_batches(*start, harden, (descent.init(), memory), _MAX_BATCHES)
+        learner, memory = over_batches(*start, harden, (descent.init(), memory), MAX_BATCHES)
         return learner.weights, memory
 
     def plentiful(self, labels: jax.Array, num_classes: int) -> jax.Array:
@@ -150,10 +150,13 @@ class Hardening:
             max_size=jnp.asarray(self.max_size * math.prod(batch.inputs.shape[1:3])),
         )
 
-    def _inverter(self, task: Task) -> Inverter:
+    def steps_of(self, task: Task) -> jax.Array:
+        """The steps of its inversion, under the budget."""
         wanted = task.active.any() & (self.stamped > 0)
-        steps = jnp.where(wanted, jnp.maximum(jnp.round(self.budget * task.steps), 1), 0)
-        return Inverter(steps.astype(int), self.min_success, ragged=True, coupled=self.coupled)
+        return jnp.where(wanted, jnp.maximum(jnp.round(self.budget * task.steps), 1), 0).astype(int)
+
+    def _inverter(self, task: Task) -> Inverter:
+        return Inverter(self.steps_of(task), self.min_success, ragged=True, coupled=self.coupled)
 
 
 def findings_of(method: Method, client: Client) -> Any:

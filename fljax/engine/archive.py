@@ -25,15 +25,15 @@ def flatten(tree: Any) -> dict[str, np.ndarray]:
 
 def to_numpy(leaf: Any) -> np.ndarray:
     """Any leaf as a plain array, even a random key."""
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def restore(template: Any, arrays: Arrays) -> Any:
     """The inverse of `flatten`, given a tree of the shapes and types."""
 
     def fill(path: Any, like: Any) -> Any:
-        name, is_key = _name(path), _is_key(like)
-        plain = jax.eval_shape(jax.random.key_data, like) if is_key else like
+        name, keyed = _name(path), is_key(like)
+        plain = jax.eval_shape(jax.random.key_data, like) if keyed else like
         require(name in arrays, f"it lacks {name}")
         array = arrays[name]
         array = array.view(plain.dtype) if array.dtype.kind == "V" else array  # As bfloat16 is.
@@ -41,7 +41,7 @@ def restore(template: Any, arrays: Arrays) -> Any:
             (array.shape, array.dtype) == (plain.shape, plain.dtype),
             f"its {name} is {array.dtype}{list(array.shape)}, not {plain.dtype}{list(plain.shape)}",
         )
-        return jax.random.wrap_key_data(array) if is_key else array
+        return jax.random.wrap_key_data(array) if keyed else array
 
     return jax.tree.map_with_path(fill, template)
 
@@ -77,13 +77,20 @@ def write(stream: BinaryIO, arrays: Arrays) -> None:
 def read(file: str | os.PathLike[str], remedy: str = "") -> dict[str, Any]:
     """Reads all arrays, which checks their CRCs."""
     try:
-        with Path(file).open("rb") as stream, np.lib.npyio.NpzFile(stream) as content:
-            arrays = dict(content)
-        version = int(arrays.pop("format"))
+        with Path(file).open("rb") as stream:
+            return read_stream(stream, file)
+    except SettingError:
+        raise
     except Exception as error:  # A changed byte in a header can raise nearly anything.
         cause = getattr(error, "strerror", None) or "it is damaged"
         raise SettingError(f"Cannot read {file}: {cause}. {remedy}".strip()) from error
-    require_known_format(version, file)
+
+
+def read_stream(stream: BinaryIO, name: Any = "The archive") -> dict[str, Any]:
+    """The inverse of `write`."""
+    with np.lib.npyio.NpzFile(stream) as content:
+        arrays = dict(content)
+    require_known_format(int(arrays.pop("format")), name)
     return arrays
 
 
@@ -95,5 +102,5 @@ def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

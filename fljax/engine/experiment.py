@@ -77,6 +77,9 @@ class Experiment:
     extra_thresholds: tuple[Share, ...] = _setting((), "Further thresholds to log, as 0.3,0.4.")
     seed: Seed = _setting(0, "Fixes the split, the model, the sampling and every other draw.")
     eval_every: Count = _setting(1, "Rounds between evaluations. The last round is always one.")
+    precision: Literal["float32", "bfloat16"] = _setting(
+        "float32", "Of the model's arithmetic: float32 or bfloat16. Weights stay in float32."
+    )
 
     def __post_init__(self) -> None:
         for name, hint in field_hints(Experiment).items():

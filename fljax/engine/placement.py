@@ -1,33 +1,30 @@
 """Where work runs: `shard_map` over the devices, and chunks of `vmap` within each."""
 
-import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fljax.kernels.layout import on_cpu
-from fljax.kernels.rows import padded, put, put_one, take
+from fljax.engine import archive
+from fljax.engine import devices as hardware
+from fljax.kernels.rows import keep, padded, put, put_one, take
 from fljax.values import require
 
 Program = Callable[[Any, Any], Any]
 
-MAX_HOST_DEVICES = 256
-_DEFAULT_HOST_DEVICES = 16
-_ACCELERATOR_CHUNK = 64
 _AXIS = "devices"
-# By default XLA aborts when a host device waits a minute for another, which a slow client causes.
-_PATIENT_COLLECTIVES = " ".join(
-    f"--xla_cpu_collective_call_{event}_timeout_seconds=86400"
-    for event in ("warn_stuck", "terminate")
-)
+
+
+class Role(NamedTuple):
+    """A kind of client. Its program returns a part to sum over all clients, and a part to keep."""
+
+    program: Program
+    most: int  # Clients of this kind in a round.
 
 
 class Jobs(NamedTuple):
@@ -38,49 +35,35 @@ class Jobs(NamedTuple):
     costs: jax.Array  # Each one's work, in any unit; devices get about equal sums.
 
 
-def _start_devices(wanted: int | None) -> list[Any]:
-    """Returns the devices to use. If JAX has not started, a CPU first gets one for each core."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    if "xla_cpu_collective_call" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} {_PATIENT_COLLECTIVES}"
-    chosen_by_user = (
-        jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags
-    )
-    if not chosen_by_user:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        count = max(min(wanted or 0, MAX_HOST_DEVICES), min(cores or 1, _DEFAULT_HOST_DEVICES))
-        with contextlib.suppress(RuntimeError):  # JAX has started, and keeps its devices.
-            jax.config.update("jax_num_cpu_devices", count)
-    devices = jax.devices()
-    remedy = f" To have up to {MAX_HOST_DEVICES}, set JAX_NUM_CPU_DEVICES before JAX starts."
-    require(
-        (wanted or 0) <= len(devices),
-        f"devices={wanted}, but JAX has {len(devices)}.{remedy if on_cpu() else ''}",
-    )
-    return devices
-
-
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The devices, and how many clients each trains at once. It changes only rounding."""
+    """The devices, and how much each does at once. It changes only rounding."""
 
     devices: tuple[Any, ...]
-    chunk_size: int
+    chunk_size: int = 1
+    rounds_at_once: int = 1
+    may_shrink: bool = False  # Whether the chunk is an estimate, and not the user's choice.
 
     @classmethod
-    def start(cls, devices: int | None, chunk_size: int | None, *, most: int) -> Self:
+    def start(cls, devices: int | None, *, most: int, deterministic: bool = False) -> Self:
         """Starts JAX. Unless `devices` says otherwise, it takes all of them, up to `most`."""
-        chosen = _start_devices(devices)[: devices or most]
-        return cls(tuple(chosen), chunk_size or (1 if on_cpu() else _ACCELERATOR_CHUNK))
+        hardware.prepare(devices, deterministic=deterministic)
+        return cls(hardware.choose(devices, most))
 
-    def require_memory(self, needed: int, settings: str) -> None:
-        """Refuses more bytes than a device holds. Host devices share the machine's memory."""
-        stats = self.devices[0].memory_stats() or {}
-        limit = stats.get("bytes_limit") or psutil.virtual_memory().total // len(self.devices)
+    @property
+    def memory(self) -> tuple[int, int]:
+        """The bytes of a device: in all, and in use."""
+        return hardware.memory(self.devices)
+
+    def holds(self, needed: int) -> bool:
+        return needed <= self.memory[0]
+
+    def require_memory(self, needed: int, remedy: str) -> None:
+        """Refuses more bytes than a device holds."""
         require(
-            needed <= limit,
+            self.holds(needed),
             f"This run needs about {needed / 1e9:.1f} GB on each device, which has "
-            f"{limit / 1e9:.1f} GB. Lower {settings}.",
+            f"{self.memory[0] / 1e9:.1f} GB. {remedy}",
         )
 
     @property
@@ -90,6 +73,18 @@ class Placement:
     @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    def put(self, tree: Any) -> Any:
+        """Gives every device a whole copy of arrays that each process has."""
+
+        def place(leaf: Any) -> jax.Array:
+            if self.replicated.is_fully_addressable:
+                return jax.device_put(leaf, self.replicated)
+            # `device_put` would send each process the copies of all others, to compare them.
+            array = jax.make_array_from_process_local_data(self.replicated, archive.to_numpy(leaf))
+            return jax.random.wrap_key_data(array) if archive.is_key(leaf) else array
+
+        return jax.tree.map(place, tree)
 
     def replicate(self, tree: Any) -> Any:
         """Inside a program, gives every device a whole copy."""
@@ -113,9 +108,9 @@ class Placement:
         return self.replicate(self._on_shares(function, shared, rows))
 
     def map_clients(
-        self, programs: Sequence[Program], shared: Any, jobs: Jobs, *, like: Any
-    ) -> Any:
-        """Stacks `programs[role](shared, inputs)` for each job, in the order given.
+        self, roles: Sequence[Role], shared: Any, jobs: Jobs, *, like: Any
+    ) -> tuple[Any, Any]:
+        """Runs its role's `program(shared, inputs)` for each job.
 
         Under `vmap` every client would pay for every program and for the slowest client. So each
         device takes its clients role by role and largest first, in a traced number of chunks.
@@ -123,41 +118,29 @@ class Placement:
         Args:
             like: The shapes and types of one job's result.
         Returns:
-            The results. They are sharded by columns, as rules want them.
+            The sum of the results' first parts, and their second parts stacked in the order given.
+            Those are sharded by columns, as rules want them.
         """
-        count, idle = len(jobs.roles), len(programs)
+        count, idle = len(jobs.roles), len(roles)
         spare = -count % len(self.devices)
-        roles = jnp.pad(jobs.roles, (0, spare), constant_values=idle)
+        kinds = jnp.pad(jobs.roles, (0, spare), constant_values=idle)
         costs = jnp.pad(jobs.costs, (0, spare))
-        order = self.replicate(jnp.lexsort((-costs, roles, _assign(costs, len(self.devices)))))
+        order = self.replicate(jnp.lexsort((-costs, kinds, _assign(costs, len(self.devices)))))
 
         def run_share(shared: Any, share: Any) -> Any:
-            roles, inputs = share
-            results = jax.tree.map(lambda x: jnp.zeros((len(roles), *x.shape), x.dtype), like)
-            for role, program in enumerate(programs):
-                first, end = (roles < role).sum(), (roles <= role).sum()
-                bound = functools.partial(program, shared)
-                results = self._run_range(bound, inputs, first, end, results)
-            return results
+            kinds, inputs = share
+            results = _zeros(like[0], ()), _zeros(like[1], (len(kinds),))
+            for kind, role in enumerate(roles):
+                first, end = (kinds < kind).sum(), (kinds <= kind).sum()
+                size = min(self.chunk_size, len(kinds), role.most)
+                bound = functools.partial(role.program, shared)
+                results = _run_range(bound, inputs, (first, end, size), results)
+            return take(results[0], None), results[1]
 
-        dealt = (roles[order], take(jobs.inputs, jnp.minimum(order, count - 1)))
-        results = self.by_columns(self._on_shares(run_share, shared, dealt))
-        return self.by_columns(take(results, jnp.argsort(order)[:count]))
-
-    def _run_range(
-        self, program: Callable[[Any], Any], clients: Any, first: Any, end: Any, results: Any
-    ) -> Any:
-        share = len(jax.tree.leaves(clients)[0])
-        size = min(self.chunk_size, share)
-
-        def run_chunk(index: jax.Array, results: Any) -> Any:
-            if size == 1:  # Without `vmap`, loops and branches stay as cheap as they are written.
-                return put_one(results, first + index, program(take(clients, first + index)))
-            places = first + index * size + jnp.arange(size)
-            outputs = jax.vmap(program)(take(clients, jnp.minimum(places, end - 1)))
-            return put(results, jnp.where(places < end, places, share), outputs)
-
-        return jax.lax.fori_loop(0, -((first - end) // size), run_chunk, results)
+        dealt = (kinds[order], take(jobs.inputs, jnp.minimum(order, count - 1)))
+        sums, rows = self._on_shares(run_share, shared, dealt)
+        rows = self.by_columns(take(self.by_columns(rows), jnp.argsort(order)[:count]))
+        return self.replicate(_summed(sums)), rows
 
     def _on_shares(self, function: Program, shared: Any, rows: Any) -> Any:
         def on_device(shared: Any, share: Any) -> Any:
@@ -170,6 +153,32 @@ class Placement:
             on_device, mesh=self.mesh, in_specs=(whole, divided), out_specs=divided, check_vma=False
         )
         return padded(functools.partial(mapped, shared), rows, multiple=len(self.devices))
+
+
+def _run_range(
+    program: Callable[[Any], Any], clients: Any, span: tuple[Any, Any, int], results: Any
+) -> Any:
+    """Adds to `results` the clients from the first of `span` to its end, in chunks of its size."""
+    (first, end, size), share = span, len(jax.tree.leaves(clients)[0])
+
+    def run_chunk(index: jax.Array, results: Any) -> Any:
+        if size == 1:  # Without `vmap`, loops and branches stay as cheap as they are written.
+            term, row = program(take(clients, first + index))
+            return jax.tree.map(jnp.add, results[0], term), put_one(results[1], first + index, row)
+        places = first + index * size + jnp.arange(size)
+        terms, rows = jax.vmap(program)(take(clients, jnp.minimum(places, end - 1)))
+        total = jax.tree.map(jnp.add, results[0], _summed(keep(places < end, terms)))
+        return total, put(results[1], jnp.where(places < end, places, share), rows)
+
+    return jax.lax.fori_loop(0, -((first - end) // size), run_chunk, results)
+
+
+def _zeros(like: Any, leading: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), like)
+
+
+def _summed(rows: Any) -> Any:
+    return jax.tree.map(lambda x: x.sum(axis=0), rows)
 
 
 def _assign(costs: jax.Array, num_devices: int) -> jax.Array:

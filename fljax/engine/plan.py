@@ -4,10 +4,9 @@ import dataclasses
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fljax.aggregators import Aggregator, FedAvg
+from fljax.aggregators import Aggregator, FedAvg, streaming
 from fljax.attacks import Attack, NoAttack
 from fljax.components import Setup
 from fljax.data import Dataset, Samples
@@ -18,8 +17,6 @@ from fljax.engine.schedules import Random, Schedule
 from fljax.models import Model
 from fljax.training import Optimizer, Recipe
 from fljax.values import SettingError, require
-
-_COPIES_OF_UPDATES = 3  # As trained, by columns, and in sampled order.
 
 
 def _static() -> Any:
@@ -49,7 +46,7 @@ class Plan:
     ) -> Self:
         """Resolves the components, and refuses what cannot work before anything is compiled."""
         e = experiment
-        model = Model.resolve(e.model, dataset.input_shape, dataset.num_classes)
+        model = Model.resolve(e.model, dataset.input_shape, dataset.num_classes, e.precision)
         default_schedule = "continuous" if isinstance(e.attackers, int) else "random"
         optimizer = Optimizer.resolve(e.client_optimizer)
         setup = Setup(
@@ -84,13 +81,17 @@ class Plan:
         )
         plan._check_components(dataset.test)
         plan._check_attackers(e)
-        plan._check_memory(dataset.train.inputs.nbytes)
         return plan
 
     @property
     def under_attack(self) -> bool:
         """Whether attackers do anything that honest clients do not."""
         return self.attack.changes_training or self.attack.crafts
+
+    @property
+    def streams(self) -> bool:
+        """Whether updates are added up as they are made, because nobody needs to see them all."""
+        return streaming.radius_of(self.aggregator) is not None and not self.attack.crafts
 
     def pretraining(self) -> Self:
         """The same clients under clean FedAvg at server rate 1, drawn uniformly."""
@@ -136,18 +137,3 @@ class Plan:
             f"attackers={experiment.attackers} of {experiment.clients} clients rounds to nobody. "
             "Raise the share, or set it to 0.",
         )
-
-    def _check_memory(self, data_bytes: int) -> None:
-        """Refuses what certainly cannot fit. Activations are known only after compiling."""
-        setup, devices = self.setup, self.placement.devices
-        updates = setup.clients_per_round * _bytes(self.model.shapes) // len(devices)
-        states = setup.num_clients * _bytes(jax.eval_shape(lambda: self.defense.init_client(setup)))
-        states += _bytes(jax.eval_shape(lambda: self.aggregator.init(setup)))
-        self.placement.require_memory(
-            data_bytes + _COPIES_OF_UPDATES * updates + states,
-            "clients" if states > updates else "clients_per_round",
-        )
-
-
-def _bytes(shapes: Any) -> int:
-    return sum(leaf.size * jnp.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(shapes))

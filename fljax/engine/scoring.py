@@ -60,4 +60,4 @@ def score(
     accepted, count = tally(clean, clean.classes, thresholds)
     constant = jnp.all(clean.classes == clean.classes[0]) & jnp.any(labels != labels[0])
     accuracy, rejected = tally(clean, labels, thresholds), Tally(count - accepted, count)
-    return Scores(accuracy, success, rejected, clean.loss.mean(), constant)
+    return placement.replicate(Scores(accuracy, success, rejected, clean.loss.mean(), constant))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,14 +15,14 @@ from fljax import data
 from fljax.arrays import in_float32
 from fljax.attacks import NoAttack
 from fljax.data import Partition, Samples
-from fljax.engine import archive, origin
+from fljax.engine import archive, hosts, memory, origin
+from fljax.engine.dispatch import Dispatcher, Played, Snapshot
+from fljax.engine.execution import Execution
 from fljax.engine.experiment import Experiment, write_value
 from fljax.engine.federation import Federation, with_population
-from fljax.engine.placement import Placement
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose, key_for
-from fljax.engine.round import run_round
-from fljax.engine.scoring import score
+from fljax.engine.scoring import Scores, score
 from fljax.engine.state import State, initial_state
 from fljax.models import Model, Weights
 from fljax.values import Count, conform, require
@@ -49,9 +48,13 @@ class Simulation:
     """Checks an experiment and places its data. An impossible setting raises `ValueError`.
 
     Args:
-        devices: How many to use; by default all, but no more than the clients of a round. If JAX
-            has not started yet, a CPU is given one host device for each core.
-        chunk_size: Clients that a device trains at once; by default 1 on a CPU, else 64.
+        devices: How many to use in each process; by default all, but no more than the clients of a
+            round. If JAX has not started yet, a CPU is given one host device for each core.
+        chunk_size: Clients that a device trains at once; by default 1 on a CPU, and on a GPU what
+            its free memory allows.
+        rounds_per_dispatch: The most rounds that `steps` runs without a wait on the host; by
+            default 1 on a CPU, and up to 32 on a GPU.
+        deterministic: Makes a GPU repeat its results exactly, as a CPU always does.
         dataset: The experiment's data, if it is loaded already.
     """
 
@@ -62,21 +65,26 @@ class Simulation:
         *,
         devices: int | None = None,
         chunk_size: int | None = None,
+        rounds_per_dispatch: int | None = None,
+        deterministic: bool = False,
         dataset: data.Dataset | None = None,
     ) -> None:
-        require(isinstance(experiment, Experiment), f"Expected an Experiment, not {experiment!r}.")
-        devices = conform(devices, Count | None, "devices")
-        chunk_size = conform(chunk_size, Count | None, "chunk_size")
-        self.partition = Partition.resolve(experiment.partition)
-        self.dataset = dataset or data.load(experiment.data, experiment.label)
-        self.experiment = experiment = with_population(experiment, self.dataset, self.partition)
-        federation = Federation.build(self.dataset, self.partition, experiment)
-        self.client_sizes: np.ndarray = federation.sizes
-        placement = Placement.start(devices, chunk_size, most=experiment.clients_per_round)
-        self.plan = Plan.build(experiment, self.dataset, len(federation.root.labels), placement)
-        self._compiled = False
-        self._federation = federation
-        self.first_weights = origin.weights(experiment.init_from, self.plan.model)
+        with hosts.together():
+            require(
+                isinstance(experiment, Experiment), f"Expected an Experiment, not {experiment!r}."
+            )
+            self.execution = Execution(devices, chunk_size, rounds_per_dispatch, deterministic)
+            self.partition = Partition.resolve(experiment.partition)
+            self.dataset = dataset or data.load(experiment.data, experiment.label)
+            self.experiment = with_population(experiment, self.dataset, self.partition)
+            self._federation = Federation.build(self.dataset, self.partition, self.experiment)
+            self.client_sizes: np.ndarray = self._federation.sizes
+            placement = self.execution.start(most=experiment.clients_per_round)
+            root_size = len(self._federation.root.labels)
+            self.plan = self._fitted(
+                Plan.build(self.experiment, self.dataset, root_size, placement)
+            )
+            self.first_weights = origin.weights(experiment.init_from, self.plan.model)
 
     @functools.cached_property
     def federation(self) -> Federation:
@@ -93,13 +101,15 @@ class Simulation:
         Raises:
             FloatingPointError: Pre-training diverged.
         """
+        done = 0
         for latest in self.pretraining():
-            if latest.round:
+            for _ in range(done, latest.round):
                 on_round()
+            done = latest.round
         return self.start(latest.weights)
 
     def pretraining(self, start: Pretrained | None = None) -> Iterator[Pretrained]:
-        """Yields the start, and the model after each further round. Each replaces the last."""
+        """Yields the start, and the model after each further dispatch. Each replaces the last."""
         _, key, drawn = self._draws()
         start = start or Pretrained(0, self.first_weights or drawn)
         yield start
@@ -108,12 +118,15 @@ class Simulation:
         clean = self.plan.pretraining()
         state = self._initial(clean, key, start.weights)
         state = dataclasses.replace(state, round=self._place(np.int32(start.round)))
-        self._compile(clean, state)
-        for number in range(start.round + 1, self.experiment.pretrain_rounds + 1):
-            state, record = in_float32(run_round)(clean, self.federation, state)
-            if record.diverged:
-                raise DivergedInPretraining(f"Pre-training diverged in its round {number}.")
-            yield Pretrained(number, state.weights)
+        dispatcher, done = Dispatcher(clean, self.federation), start.round
+        while done < self.experiment.pretrain_rounds:
+            state, played = in_float32(dispatcher.run)(
+                state, self.experiment.pretrain_rounds - done
+            )
+            done = played[-1].number
+            if played[-1].record.diverged:
+                raise DivergedInPretraining(f"Pre-training diverged in its round {done}.")
+            yield Pretrained(done, state.weights)
 
     def start(self, weights: Weights) -> State:
         """The state before round 1, with this model."""
@@ -128,7 +141,6 @@ class Simulation:
         )
         return self._place(archive.restore(like, arrays))
 
-    @in_float32
     def step(self, state: State, *, donate: bool = False) -> tuple[State, Metrics]:
         """Runs one round, and evaluates it if that is due.
 
@@ -138,49 +150,36 @@ class Simulation:
             The new state, and a row of `metrics.csv` with NaN for what was not measured. Its
             further entry `clients` holds the columns of `clients.csv`.
         """
-        state = jax.block_until_ready(state if donate else jax.tree.map(jnp.copy, state))
-        if not self._compiled:  # Before the clock starts.
-            self._compile(self.plan, state)
-            self._compiled = True
-        started = time.perf_counter()
-        state, record = jax.block_until_ready(run_round(self.plan, self.federation, state))
-        seconds = time.perf_counter() - started
+        state, (metrics,) = self.steps(state, 1, donate=donate)
+        return state, metrics
 
-        number, (roster, numbers, diverged) = jax.device_get((state.round, record))
-        scores = self._no_scores if diverged else self.scores_if_due(state)
-        if not math.isnan(scores["collapsed"]) and not math.isfinite(scores["loss"]):
-            scores, diverged = self._no_scores, True
-        first = {name: scores.pop(name) for name in ("accuracy", "attack_success", "loss")}
-        return state, {
-            "round": int(number),
-            **first,
-            "seconds": seconds,
-            "attackers": int(roster.attacker.sum()),
-            **scores,
-            **{name: value.item() for name, value in numbers.items()},
-            "diverged": bool(diverged),
-            "clients": roster._asdict(),
-        }
+    @in_float32
+    def steps(
+        self, state: State, most: int, *, donate: bool = False
+    ) -> tuple[State, list[Metrics]]:
+        """`step` for one dispatch: at least one round and at most `most`, with a row for each."""
+        most = conform(most, Count, "most")
+        state, played = self._dispatcher.run(
+            state if donate else jax.tree.map(jnp.copy, state), most
+        )
+        due = [self._is_due(number) and not record.diverged for number, record, *_ in played]
+        scores = [self._score(p.snapshot) if d else None for p, d in zip(played, due, strict=True)]
+        rows = []
+        for one, measured in zip(played, jax.device_get(scores), strict=True):
+            rows.append(self._row(one, measured))
+            if rows[-1]["diverged"]:  # Only evaluation may have shown it, after further rounds.
+                number = self._place(np.int32(one.number))
+                return dataclasses.replace(state, round=number, weights=one.snapshot.weights), rows
+        return state, rows
 
     def scores_if_due(self, state: State) -> dict[str, float]:
         """`evaluate`, or NaN for each score if this round is not one to evaluate."""
-        number, experiment = int(state.round), self.experiment
-        due = number % experiment.eval_every == 0 or number == experiment.rounds
-        return self.evaluate(state) if due else self._no_scores
+        return self.evaluate(state) if self._is_due(int(state.round)) else self._named(None)
 
     @in_float32
     def evaluate(self, state: State) -> dict[str, float]:
         """Measures the global model on the test set. Rates are fractions."""
-        plan, experiment = self.plan, self.experiment
-        thresholds = np.array([experiment.threshold, *experiment.extra_thresholds], np.float32)
-        # All attacks without a backdoor share one program.
-        attack = (plan.attack, state.attack) if plan.attack.has_backdoor else (NoAttack(), ())
-        scores = jax.device_get(
-            score(plan.model, plan.placement, state.weights, attack, self._test, thresholds)
-        )
-        rates = zip(*(getattr(scores, name).rates() for name in _RATES), strict=True)
-        values = [float(scores.constant), float(scores.loss), *itertools.chain(*rates)]
-        return dict(zip(self._no_scores, values, strict=True))
+        return self._named(jax.device_get(self._score(Snapshot.of(self.plan, state))))
 
     def components(self) -> dict[str, Any]:
         """The object behind each field of the experiment that names a component."""
@@ -210,11 +209,48 @@ class Simulation:
     def _test(self) -> Samples:
         return self._place(self.dataset.test)
 
-    @property
-    def _no_scores(self) -> dict[str, float]:
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self.plan, self.federation)
+
+    def _fitted(self, plan: Plan) -> Plan:
+        memory.require_fit(plan, self.dataset)
+        return dataclasses.replace(plan, placement=self.execution.suited_to(plan, self.dataset))
+
+    def _is_due(self, number: int) -> bool:
+        return number % self.experiment.eval_every == 0 or number == self.experiment.rounds
+
+    def _score(self, snapshot: Snapshot) -> Scores:
+        plan, experiment = self.plan, self.experiment
+        thresholds = np.array([experiment.threshold, *experiment.extra_thresholds], np.float32)
+        # All attacks without a backdoor share one program.
+        attack = (plan.attack if plan.attack.has_backdoor else NoAttack(), snapshot.attack)
+        return score(plan.model, plan.placement, snapshot.weights, attack, self._test, thresholds)
+
+    def _named(self, scores: Scores | None) -> dict[str, float]:
         suffixes = ["", *(f"@{value}" for value in self.experiment.extra_thresholds)]
-        rates = [name + suffix for suffix in suffixes for name in _RATES]
-        return dict.fromkeys(["collapsed", "loss", *rates], math.nan)
+        names = ["collapsed", "loss", *(name + suffix for suffix in suffixes for name in _RATES)]
+        if scores is None:
+            return dict.fromkeys(names, math.nan)
+        rates = zip(*(getattr(scores, name).rates() for name in _RATES), strict=True)
+        values = [float(scores.constant), float(scores.loss), *itertools.chain(*rates)]
+        return dict(zip(names, values, strict=True))
+
+    def _row(self, played: Played, measured: Scores | None) -> Metrics:
+        roster, numbers, diverged = played.record
+        if measured and not math.isfinite(measured.loss):
+            measured, diverged = None, True
+        scores = self._named(measured)
+        return {
+            "round": played.number,
+            **{name: scores.pop(name) for name in ("accuracy", "attack_success", "loss")},
+            "seconds": played.seconds,
+            "attackers": int(roster.attacker.sum()),
+            **scores,
+            **{name: value.item() for name, value in numbers.items()},
+            "diverged": bool(diverged),
+            "clients": roster._asdict(),
+        }
 
     @in_float32
     def _draws(self) -> tuple[jax.Array, jax.Array, Weights]:
@@ -225,15 +261,8 @@ class Simulation:
         return initial_state(plan, self.federation, key, self._place(weights))
 
     @in_float32
-    def _compile(self, plan: Plan, state: State) -> None:
-        memory = run_round.lower(plan, self.federation, state).compile().memory_analysis()
-        if memory:
-            needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-            plan.placement.require_memory(needed, "batch_size, chunk_size or clients_per_round")
-
-    @in_float32
     def _place(self, tree: Any) -> Any:
-        return jax.device_put(tree, self.plan.placement.replicated)
+        return self.plan.placement.put(tree)
 
 
 @functools.partial(jax.jit, static_argnames="model")

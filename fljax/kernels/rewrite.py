@@ -18,6 +18,7 @@ from fljax.kernels.windows import Windows, max_pool, sum_pool
 _R = TypeVar("_R")
 _MOST_POOLED = 64  # Values in a window. A gather for each would compile slowly beyond.
 _LEAST_SUMMED = 2**12
+_TYPES = (jnp.float32, jnp.bfloat16)
 
 
 def with_fast_kernels(function: Callable[[], _R]) -> _R:
@@ -53,10 +54,18 @@ def _evaluate(program: Any, *arguments: Any) -> list[Any]:
 
 def _fast(step: Any, operands: list[Any]) -> Any:
     """The step's result by a faster way, or None if there is none."""
-    name, params = step.primitive.name, step.params
     avals = [atom.aval for atom in (*step.invars, *step.outvars)]
-    if step.primitive.multiple_results or not all(a.size and a.dtype == jnp.float32 for a in avals):
+    if step.primitive.multiple_results or not all(a.size and a.dtype in _TYPES for a in avals):
         return None
+    if all(a.dtype == jnp.float32 for a in avals):
+        return _in_float32(step, operands, avals)
+    # Winograd's transforms would round too much in bfloat16.
+    result = _in_float32(step, [jnp.asarray(x, jnp.float32) for x in operands], avals)
+    return None if result is None else result.astype(avals[-1].dtype)
+
+
+def _in_float32(step: Any, operands: list[Any], avals: list[Any]) -> Any:
+    name, params = step.primitive.name, step.params
     if name == "conv_general_dilated":
         return _conv(*operands, **params)
     if name in ("reduce_window_max", "reduce_window_sum"):

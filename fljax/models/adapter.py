@@ -42,9 +42,12 @@ class Model:
     module: nn.Module
     input_shape: tuple[int, ...]
     num_classes: int
+    precision: str = "float32"  # Of its arithmetic. Weights, buffers and logits stay in float32.
 
     @classmethod
-    def resolve(cls, value: Any, input_shape: tuple[int, ...], num_classes: int) -> Self:
+    def resolve(
+        cls, value: Any, input_shape: tuple[int, ...], num_classes: int, precision: str = "float32"
+    ) -> Self:
         """Builds the model from a spelling, a linen class or module, or None for the default."""
         value = default_model(input_shape) if value is None else value
         require(
@@ -52,12 +55,13 @@ class Model:
             f"There is no default model for inputs of shape {input_shape}. "
             f"Set the model to {', '.join(MODELS)}, or to a linen module.",
         )
-        return cls._checked(_module(value, num_classes), input_shape, num_classes)
+        return cls._checked(cls(_module(value, num_classes), input_shape, num_classes, precision))
 
-    @classmethod
+    @staticmethod
     @functools.lru_cache(maxsize=16)  # The cells of a sweep would each trace it three times.
-    def _checked(cls, module: nn.Module, input_shape: tuple[int, ...], num_classes: int) -> Self:
-        model, name = cls(module, input_shape, num_classes), type(module).__name__
+    def _checked(model: Any) -> Any:
+        name, input_shape = type(model.module).__name__, model.input_shape
+        num_classes = model.num_classes
         try:
             logits = jax.eval_shape(model.logits, model.shapes, model._example())
         except SettingError:
@@ -133,7 +137,16 @@ class Model:
             return with_fast_kernels(lambda: self._apply(weights, inputs, **options))
 
     def _apply(self, weights: Weights, inputs: jax.Array, **options: Any) -> Any:
-        return self.module.apply({"params": weights.params, **weights.buffers}, inputs, **options)
+        if self.precision == "float32":
+            return self.module.apply(
+                {"params": weights.params, **weights.buffers}, inputs, **options
+            )
+        # Linen's layers compute in the type of what they are given.
+        params, inputs = jax.tree.map(lambda x: x.astype(self.precision), (weights.params, inputs))
+        outputs = self.module.apply({"params": params, **weights.buffers}, inputs, **options)
+        return jax.tree.map(
+            lambda x: x.astype(jnp.float32) if x.dtype == self.precision else x, outputs
+        )
 
     def _mode(self, *, training: bool) -> dict[str, Any]:
         accepted = inspect.signature(self.module.__call__).parameters

@@ -58,14 +58,16 @@ def train_batch_norm(
 
     real = jnp.broadcast_to(mask, (*x.shape[:-1], 1)).ravel()
     count, params = real.sum(), layer.variables["params"]
-    y, mean, variance = batch_norm(
-        x.reshape(len(real), -1), real / count, params["scale"], params["bias"], layer.epsilon
+    rows, scale, bias = (
+        value.astype(jnp.float32)
+        for value in (x.reshape(len(real), -1), params["scale"], params["bias"])
     )
+    y, mean, variance = batch_norm(rows, real / count, scale, bias, layer.epsilon)
     variance *= count / jnp.maximum(count - 1, 1) if isinstance(layer, BatchNorm) else 1
     for name, value in (("mean", mean), ("var", variance)):
         running = layer.momentum * layer.get_variable("batch_stats", name)
         layer.put_variable("batch_stats", name, running + (1 - layer.momentum) * value)
-    return y.reshape(x.shape)
+    return y.reshape(x.shape).astype(layer.dtype or jnp.result_type(x, params["scale"]))
 
 
 def _is_ordinary(layer: nn.BatchNorm, given: dict[str, Any]) -> bool:
@@ -75,7 +77,8 @@ def _is_ordinary(layer: nn.BatchNorm, given: dict[str, Any]) -> bool:
         and {layer.use_running_average, given.get("use_running_average")} == {False, None}
         and (layer.axis, layer.axis_name, layer.use_scale, layer.use_bias) == (-1, None, True, True)
         and given.get("mask") is None
-        and given["x"].dtype == layer.param_dtype == (layer.dtype or jnp.float32) == jnp.float32
+        and given["x"].dtype in (jnp.float32, jnp.bfloat16)
+        and layer.param_dtype == (layer.dtype or jnp.float32) == jnp.float32
     )
 
 

@@ -17,12 +17,13 @@ import jax
 import numpy as np
 
 from fljax import spelling
+from fljax.data import Dataset
 from fljax.engine import archive
 from fljax.engine.simulation import Simulation
 
 _LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
 INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))  # Where other code than yours is.
-_ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": ""}
+_ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": "", "precision": "float32"}
 _ADDED_ARGUMENTS = {
     "all_targets": "inverter=neural_cleanse",
     "lin": "inverter=neural_cleanse, variant='once', budget=1.0, epochs=10, batch_size=64, "
@@ -34,7 +35,7 @@ def identify(simulation: Simulation) -> dict[str, str]:
     """Everything that decides a run's rows, by name. More `rounds` only add rows."""
     identity = {name: str(value) for name, value in simulation.settings().items()}
     del identity["rounds"]
-    identity["data"] = f"content {simulation.dataset.digest[:16]}"
+    identity["data"] = identify_data(simulation.dataset)
     if simulation.first_weights:
         leaves = jax.tree.leaves(simulation.first_weights)
         identity["init_from"] = f"content {_hash(*map(_content, leaves))}"
@@ -43,6 +44,10 @@ def identify(simulation: Simulation) -> dict[str, str]:
         if identity[name].startswith("<") or any(map(_is_unspelt, parts)):
             identity[name] += f" with source {_hash(*map(_content, parts))}"
     return identity
+
+
+def identify_data(dataset: Dataset) -> str:
+    return f"content {dataset.digest[:16]}"
 
 
 def differences(stored: Mapping[str, str], identity: Mapping[str, str]) -> list[str]:

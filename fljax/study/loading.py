@@ -79,7 +79,8 @@ class _Stored:
         if not self._checkpoint:
             return self.simulation().plan.model
         shape, classes = (self._checkpoint[name].tolist() for name in ("input_shape", "classes"))
-        model = Model.resolve(self._fields["model"], tuple(shape), classes)
+        precision = Experiment(precision=self._fields.get("precision", "float32")).precision
+        model = Model.resolve(self._fields["model"], tuple(shape), classes, precision)
         archive.fit_weights(model, archive.stored_weights(self._checkpoint), self.path)
         return model
 

@@ -2,7 +2,50 @@
 
 from typing import Any
 
-PRESETS: dict[str, dict[str, Any]] = {
+Fields = dict[str, Any]
+
+# The configuration files of DBA and FLIP. Lin et al. give no settings, so they get the same.
+_BACKDOOR: Fields = {"clients": 100, "client_lr": 0.1, "server_lr": 0.1}
+_BACKDOOR_BY_DATA: dict[str, Fields] = {
+    "mnist": {"pretrain_rounds": 10, "rounds": 90, "attack": "dba"},
+    "fashion_mnist": {"pretrain_rounds": 200, "rounds": 100, "attack": "dba(epochs=20)"},
+    "cifar10": {
+        "pretrain_rounds": 200,
+        "rounds": 100,
+        "local_epochs": 2,
+        "attack": f"dba(poison={5 / 64}, epochs=6, lr_decay=1)",
+    },
+}
+
+# The optimiser, the weighting and the splits are ours.
+_OBLIVION: Fields = {
+    "clients_per_round": 30,
+    "attackers": 0.2,
+    "rounds": 200,
+    "batch_size": 10,
+    "momentum": 0.0,
+    "weight_decay": 0.0,
+    "weighting": "samples",
+}
+_OBLIVION_BY_DATA: dict[str, Fields] = {
+    "femnist": {"model": "lenet5", "partition": "natural"},
+    "cifar10": {"model": "vgg11", "partition": "iid", "clients": 500},
+    "purchase": {"model": "mlp", "partition": "iid", "clients": 1000},
+}
+
+
+def _backdoor(paper: str, data: str, schedule: str) -> Fields:
+    fields = {"data": data} | _BACKDOOR | _BACKDOOR_BY_DATA[data]
+    if schedule == "single_shot":
+        fields["schedule"] = "single_shot(start=3)" if data == "cifar10" else schedule
+    if paper == "flip":
+        threshold = 0.4 if schedule == "continuous" else 0.0
+        others = tuple(value for value in (0.0, 0.3, 0.4) if value != threshold)
+        fields |= {"threshold": threshold, "extra_thresholds": others}
+    return fields
+
+
+PRESETS: dict[str, Fields] = {
     # What `make demo` runs. Shorter epochs and smaller batches suit 4,000 images.
     "demo": {
         "partition": "iid",
@@ -20,15 +63,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "server_lr": 0.3,
         "attack": "dba",
     },
-    # The configuration that FLIP's code has for full MNIST under the continuous attack.
-    "flip_mnist_continuous": {
-        "clients": 100,
-        "pretrain_rounds": 10,
-        "rounds": 90,
-        "client_lr": 0.1,
-        "server_lr": 0.1,
-        "attack": "dba",
-        "threshold": 0.4,
-        "extra_thresholds": (0.0, 0.3),
+    **{
+        f"{paper}_{data}_{schedule}": _backdoor(paper, data, schedule)
+        for paper in ("lin", "flip")
+        for data in _BACKDOOR_BY_DATA
+        for schedule in ("single_shot", "continuous")
+    },
+    **{
+        f"oblivion_{data}": {"data": data} | _OBLIVION | fields
+        for data, fields in _OBLIVION_BY_DATA.items()
     },
 }

@@ -2,15 +2,16 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
 
-from fljax.engine import archive
+from fljax.engine import archive, hosts
 from fljax.engine.simulation import Pretrained, Simulation
 from fljax.models import Weights
 from fljax.study import files, interruption
-from fljax.study.identity import digest, identify
+from fljax.study.identity import digest
 from fljax.study.pace import Pace
 from fljax.study.progress import Progress
 from fljax.values import SettingError
@@ -22,16 +23,16 @@ _AFTERWARDS = (
 )
 
 
-def file_for(simulation: Simulation, folder: Path) -> Path:
+def file_for(identity: Mapping[str, str], folder: Path) -> Path:
     """Its name stands for all that the pre-trained model depends on."""
-    settings = {k: v for k, v in identify(simulation).items() if k not in _AFTERWARDS}
+    settings = {k: v for k, v in identity.items() if k not in _AFTERWARDS}
     return folder / f"pretrained-{digest(json.dumps(settings, sort_keys=True))}.npz"
 
 
 def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weights:
     """The model before round 1. `file` keeps it, and its progress."""
     total, pace = simulation.experiment.pretrain_rounds, Pace()
-    latest = _read(simulation, file) if file else None
+    latest = _restore(simulation, hosts.from_first(lambda: _read(file)))
     if latest and latest.round == total:
         return latest.weights
     saved = done = latest.round if latest else 0
@@ -50,9 +51,9 @@ def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weigh
         ) as check_signals,
     ):
         for latest in simulation.pretraining(latest):  # noqa: B020
-            if latest.round > done:
-                done = latest.round
+            for _ in range(done, latest.round):
                 progress.advance()
+            done = latest.round
             if pace.is_due or done == total:
                 save()
             check_signals()
@@ -60,9 +61,15 @@ def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weigh
     return latest.weights
 
 
-def _read(simulation: Simulation, file: Path) -> Pretrained | None:
+def _read(file: Path | None) -> archive.Arrays:
     with contextlib.suppress(SettingError):  # A missing or damaged file only costs time.
+        return archive.read(file) if file else {}
+    return {}
+
+
+def _restore(simulation: Simulation, arrays: archive.Arrays) -> Pretrained | None:
+    with contextlib.suppress(SettingError):
         like = Pretrained(jax.ShapeDtypeStruct((), "int64"), simulation.plan.model.shapes)
-        number, weights = archive.restore(like, archive.read(file))
+        number, weights = archive.restore(like, arrays)
         return Pretrained(int(number), weights)
     return None

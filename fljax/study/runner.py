@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fljax.engine import archive
+from fljax.engine import archive, hosts
 from fljax.engine.experiment import Experiment
 from fljax.engine.simulation import DivergedInPretraining, Metrics, Simulation
 from fljax.engine.state import State
@@ -30,6 +31,8 @@ def run(
     out: str | os.PathLike[str] | None = None,
     devices: int | None = None,
     chunk_size: int | None = None,
+    rounds_per_dispatch: int | None = None,
+    deterministic: bool = False,
     progress: bool = True,
     callback: Callback | None = None,
 ) -> Result:
@@ -38,15 +41,20 @@ def run(
     Args:
         out: A folder for the tables, the checkpoint and the report. If it holds a part of this
             experiment, the run goes on from there. None writes nothing.
-        devices: As in `Simulation`.
-        chunk_size: As in `Simulation`.
+        devices: This and the next three are as in `Simulation`.
         progress: Whether to show progress on standard error.
         callback: Gets the metrics of each new round, as `Simulation.step` returns them.
     Raises:
         ValueError: A setting is impossible, or `out` holds another experiment.
     """
     require(callback is None or callable(callback), "callback must be a function of the metrics.")
-    simulation = Simulation(experiment, devices=devices, chunk_size=chunk_size)
+    simulation = Simulation(
+        experiment,
+        devices=devices,
+        chunk_size=chunk_size,
+        rounds_per_dispatch=rounds_per_dispatch,
+        deterministic=deterministic,
+    )
     return run_simulation(simulation, out, progress=progress, callback=callback)
 
 
@@ -57,32 +65,57 @@ def run_simulation(
     progress: bool,
     callback: Callback | None = None,
     shared: Path | None = None,
+    identity: dict[str, str] | None = None,
 ) -> Result:
     """`run` for a simulation that is built already.
 
     Args:
         shared: A sweep's folder of pre-trained models. Its runs get no report of their own.
+        identity: The simulation's, if it is known.
     """
+    hosts.require_same(lambda: _agreement(simulation, out))
+    shown = progress and hosts.is_first()
     if out is None:
-        return _Run(simulation, None, progress, callback).to_end(None)
-    path, identity = Path(out).expanduser(), identify(simulation)
-    with files.locked(path):
-        folder = RunFolder(path, identity, simulation.experiment.rounds)
-        pretrained = pretraining.file_for(simulation, shared or path)
-        result = _Run(simulation, folder, progress, callback).to_end(pretrained)
-        if not shared:
-            pretrained.unlink(missing_ok=True)
-        if not shared and not (path / REPORT).exists():
-            from fljax.study.report import render  # Matplotlib is slow to import.
-
-            files.replace(path, {REPORT: render(result)})
+        return _Run(simulation, None, shown, callback).to_end(None)
+    path, folder, pretrained = Path(out).expanduser(), None, None
+    with contextlib.ExitStack() as stack:
+        with hosts.together():
+            if hosts.is_first():
+                identity = identity or identify(simulation)
+                stack.enter_context(files.locked(path))
+                folder = RunFolder(path, identity, simulation.experiment.rounds)
+                pretrained = pretraining.file_for(identity, shared or path)
+        result = _Run(simulation, folder, shown, callback).to_end(pretrained)
+        with hosts.together():
+            if pretrained and not shared:
+                pretrained.unlink(missing_ok=True)
+                _add_report(result, path)
         return result
+
+
+def _agreement(simulation: Simulation, out: Any) -> dict[str, Any]:
+    """What all processes must have in common."""
+    placement = simulation.plan.placement
+    return identify(simulation) | {
+        "rounds": simulation.experiment.rounds,
+        "the use of out": out is not None,
+        "the number of devices": len(placement.devices),
+        "chunk_size": placement.chunk_size,
+        "rounds_per_dispatch": placement.rounds_at_once,
+    }
+
+
+def _add_report(result: Result, path: Path) -> None:
+    if not (path / REPORT).exists():
+        from fljax.study.report import render  # Matplotlib is slow to import.
+
+        files.replace(path, {REPORT: render(result)})
 
 
 @dataclasses.dataclass
 class _Run:
     simulation: Simulation
-    folder: RunFolder | None
+    folder: RunFolder | None  # Of several processes, only the first has one.
     shown: bool
     callback: Callback | None
     state: State | None = None
@@ -92,9 +125,11 @@ class _Run:
     pace: Pace = dataclasses.field(default_factory=Pace)
 
     def to_end(self, pretrained: Path | None) -> Result:
-        if self.folder and self._resume(self.folder) and self.folder.is_complete:
-            assert self.folder.summary is not None
-            summary = {k: v for k, v in self.folder.summary.items() if k != "experiment"}
+        stored = hosts.from_first(self._stored)
+        if stored:
+            self._resume(stored)
+        if stored and stored["complete"]:
+            summary = json.loads(str(stored["summary"]))
             if summary["rounds"] == self.saved:
                 return dataclasses.replace(self._result(summary["status"]), summary=summary)
         if not self.saved:
@@ -109,26 +144,32 @@ class _Run:
             raise
         return self._save(status) or self._result(status)
 
-    def _resume(self, folder: RunFolder) -> bool:
-        checkpoint = folder.checkpoint()
-        if checkpoint is None:
-            return False
-        try:
-            self.state = self.simulation.restore(archive.under("state", checkpoint))
-            self.history = History.from_arrays(checkpoint)
-        except (SettingError, KeyError) as error:
-            raise folder.misfit(error) from None
+    def _stored(self) -> dict[str, Any]:
+        """The checkpoint, if there is one, with what the folder says about it."""
+        checkpoint = self.folder and self.folder.checkpoint()
+        if not self.folder or not checkpoint:
+            return {}
+        summary = {k: v for k, v in (self.folder.summary or {}).items() if k != "experiment"}
+        return checkpoint | {"complete": self.folder.is_complete, "summary": json.dumps(summary)}
+
+    def _resume(self, stored: archive.Arrays) -> None:
+        with hosts.together():
+            try:
+                self.state = self.simulation.restore(archive.under("state", stored))
+                self.history = History.from_arrays(stored)
+            except (SettingError, KeyError) as error:
+                raise (self.folder.misfit(error) if self.folder else SettingError(error)) from None
         self.resumed_from = self.saved = len(self.history.rows)
-        if not self.history.diverged and not folder.is_complete:
+        if not self.history.diverged and not stored["complete"]:
             # The last round is always evaluated, and which is the last may have changed.
             self.history.rows[-1] |= self.simulation.scores_if_due(self.state)
-        return True
 
     def _train(self, pretrained: Path | None) -> str:
         experiment, rows = self.simulation.experiment, self.history.rows
         if self.state is None:
             try:
-                weights = pretraining.pretrain(self.simulation, pretrained, shown=self.shown)
+                with self._turn_to_write(pretrained):
+                    weights = pretraining.pretrain(self.simulation, pretrained, shown=self.shown)
             except DivergedInPretraining:
                 return "diverged"
             self.state = self.simulation.start(weights)
@@ -140,15 +181,24 @@ class _Run:
         ):
             while len(rows) < experiment.rounds and not self.history.diverged:
                 state, self.state = self.state, None  # The round takes its memory.
-                self.state, metrics = self.simulation.step(state, donate=True)
-                rows.append(metrics)
-                progress.advance(metrics)
-                if self.callback:
-                    self.callback(dict(metrics))
+                left = experiment.rounds - len(rows)
+                self.state, added = self.simulation.steps(state, left, donate=True)
+                rows += added
+                for metrics in added:
+                    progress.advance(metrics)
+                    if self.callback:
+                        self.callback(dict(metrics))
                 if self.pace.is_due and len(rows) < experiment.rounds:
                     self._save("running")
                 check()
         return "diverged" if self.history.diverged else "finished"
+
+    def _turn_to_write(self, file: Path | None) -> contextlib.AbstractContextManager[None]:
+        """Workers of a sweep wait for the one that pre-trains the model that they share."""
+        is_shared = file and self.folder and file.parent != self.folder.path
+        if not (file and is_shared and self.simulation.experiment.pretrain_rounds):
+            return contextlib.nullcontext()
+        return files.locked(file.parent, f".{file.stem}.lock", wait=True)
 
     def _has_unsaved_rounds(self) -> bool:
         return len(self.history.rows) > self.saved

@@ -59,7 +59,7 @@ def scan(
     images, steps = conform(images, Iterations, "images"), conform(steps, Count, "steps")
     pair_steps = conform(pair_steps, Index | None, "pair_steps")
     limits = conform(min_score, NonNegative, "min_score"), conform(max_ratio, Share, "max_ratio")
-    placement = Placement.start(conform(devices, Count | None, "devices"), None, most=16)
+    placement = Placement.start(conform(devices, Count | None, "devices"), most=16)
     model, weights, clean = _subject(model, variables, data)
     shape, classes = model.input_shape, model.num_classes
     require(len(shape) == 3, f"scan needs images, not inputs of shape {shape}.")
@@ -73,7 +73,7 @@ def scan(
         pair_steps = _PAIR_STEPS if classes <= _MOST_PAIRED_CLASSES else 0
 
     clean = _some_of_each(clean, images, seed)
-    weights, clean = jax.device_put((weights, clean), placement.replicated)
+    weights, clean = placement.put((weights, clean))
     searcher = Searcher(model, weights, clean, method, placement)
     class_key, pair_key = jax.random.split(jax.random.key(np.uint32(seed)))
     found = searcher.towards_each_class(class_key, steps)

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import jax
 
 from fljax import data
+from fljax.engine.execution import Execution
 from fljax.engine.experiment import Experiment
-from fljax.engine.placement import Placement
+from fljax.engine.plan import Plan
 from fljax.engine.simulation import Simulation
 from fljax.study import folder as names
 from fljax.study import identity as identities
 from fljax.study.sweeps.grid import Grid, Point
 from fljax.study.sweeps.manifest import Entry, Manifest
-from fljax.values import Count, SettingError, conform, require
+from fljax.values import SettingError, require
 
 _NAMED_BY = ("attack", "defense", "aggregator")
 _LIBRARIES = (*identities.INSTALLED, str(Path(__file__).parents[2]))
@@ -30,19 +31,25 @@ class Job(NamedTuple):
     entry: Entry
     identity: dict[str, str]
     program: Any  # Equal for runs that differ only in the seed or in traced numbers.
+    portable: dict[str, Any]  # The point's fields, with paths that hold in any working folder.
+
+
+class _ForOtherDevices(Simulation):
+    """Checks all but the memory, which is for the worker to judge."""
+
+    def _fitted(self, plan: Plan) -> Plan:
+        return plan
 
 
 @dataclasses.dataclass
 class Builder:
-    """Makes simulations, and reads each data set once."""
+    """Makes simulations to check, and reads each data set once."""
 
-    devices: int | None
-    chunk_size: int | None
+    execution: Execution | None  # None if the runs will train elsewhere.
     _datasets: dict[Any, data.Dataset] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        conform(self.chunk_size, Count | None, "chunk_size")
-        Placement.start(conform(self.devices, Count | None, "devices"), None, most=1)
+        (self.execution or Execution()).start(most=1)
 
     def dataset(self, point: Point) -> data.Dataset:
         source, label = point.fields["data"], point.fields["label"]
@@ -52,8 +59,10 @@ class Builder:
         return self._datasets[key]
 
     def simulation(self, point: Point) -> Simulation:
-        options = {"devices": self.devices, "chunk_size": self.chunk_size}
-        return Simulation(Experiment(**point.fields), dataset=self.dataset(point), **options)
+        kind, options = (
+            (Simulation, vars(self.execution)) if self.execution else (_ForOtherDevices, {})
+        )
+        return kind(Experiment(**point.fields), dataset=self.dataset(point), **options)
 
 
 def plan(grid: Grid, builder: Builder) -> tuple[Manifest, list[Job]]:
@@ -69,14 +78,20 @@ def plan(grid: Grid, builder: Builder) -> tuple[Manifest, list[Job]]:
             entry.reason = explain(error)
             continue
         identity, flags = identities.identify(simulation), simulation.flags()
-        jobs.append(Job(point, entry, identity, jax.tree.structure(simulation.plan)))
+        paths = {
+            k: flags[k]
+            for k in ("data", "init_from")
+            if isinstance(point.fields[k], str | os.PathLike)
+        }
+        program = jax.tree.structure(simulation.plan)
+        jobs.append(Job(point, entry, identity, program, point.fields | paths))
         shared = {k: v for k, v in flags.items() if shared is None or shared.get(k) == v}
     require(jobs, f"Every run of the sweep is refused. The first: {entries[0].reason}")
     axes = {name: list(axis) for name, axis in grid.axes.items()}
     return Manifest(axes, grid.control, grid.plain_label("attack"), shared or {}, entries), jobs
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """One line for the table. For a fault in code, it has the last place outside the libraries."""
     if isinstance(error, SettingError):
         return str(error)

@@ -1,31 +1,33 @@
 """`fljax.sweep`: runs what is missing of a grid of experiments, and returns the table."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
 import jax
 import pandas as pd
 
+from fljax.engine import hosts
+from fljax.engine.execution import Execution
 from fljax.engine.experiment import Experiment
-from fljax.engine.round import run_round
 from fljax.engine.simulation import Metrics
 from fljax.study import files
-from fljax.study.runner import run_simulation
-from fljax.study.sweeps import planning, table
+from fljax.study.sweeps import attempt, planning, table
 from fljax.study.sweeps.grid import Grid
 from fljax.study.sweeps.manifest import Manifest
+from fljax.study.sweeps.planning import Job
 from fljax.study.sweeps.report import write_reports
-from fljax.values import Count, conform, require
+from fljax.values import Count, SettingError, conform, require
 
 SweepCallback = Callable[[dict[str, Any], Metrics], object]
-
-_GROUPS_BETWEEN_PURGES = 30  # Smaller programs, such as evaluation, are worth keeping for longer.
+_Outcomes = Generator[tuple[Job, str | None], None, None]  # Each run, with why it failed.
 
 
 def sweep(
@@ -37,6 +39,9 @@ def sweep(
     dry_run: bool = False,
     devices: int | None = None,
     chunk_size: int | None = None,
+    rounds_per_dispatch: int | None = None,
+    deterministic: bool = False,
+    executor: futures.Executor | None = None,
     progress: bool = True,
     callback: SweepCallback | None = None,
     **axes: Any,
@@ -52,7 +57,10 @@ def sweep(
         out: A folder for the runs, the tables and the report. What it holds of this sweep is not
             trained again. None keeps nothing.
         dry_run: Only checks, and returns a row for each run with its status.
-        callback: Gets a run's labels and seed, and the metrics of each new round.
+        devices: This and the next three are as in `Simulation`, for each run.
+        executor: Trains the runs, on workers that can see `out` and the data.
+        callback: Gets a run's labels and seed, and the metrics of each new round. With an
+            executor, it gets them when that run has ended.
         axes: For any field of `Experiment`, a list of values or a dict of them by label.
     Raises:
         ValueError: A value is wrong, no run can work, or `out` holds other results.
@@ -63,7 +71,19 @@ def sweep(
     if seeds is not None:
         require("seed" not in axes, "Give either seed or seeds.")
         axes["seed"] = range(conform(seeds, Count, "seeds"))
-    grid, builder = Grid.of(base, rows, axes), planning.Builder(devices, chunk_size)
+    require(
+        executor is None or isinstance(executor, futures.Executor),
+        "executor must be a concurrent.futures.Executor. For Dask, pass client.get_executor().",
+    )
+    require(
+        not hosts.are_several(), "After connect, a sweep cannot run: give it an executor instead."
+    )
+    grid, execution = (
+        Grid.of(base, rows, axes),
+        Execution(devices, chunk_size, rounds_per_dispatch, deterministic),
+    )
+    builder = planning.Builder(None if executor else execution)
+    attempt.note_start()
     manifest, jobs = planning.plan(grid, builder)
     with contextlib.ExitStack() as stack:
         folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
@@ -73,67 +93,82 @@ def sweep(
         if dry_run:
             return table.runs(manifest, folder)[[*manifest.axes, "seed", "status", "reason"]]
         manifest.write(folder)
-        _train(manifest, jobs, builder, folder, progress, callback)
+        _Training(manifest, folder, execution, progress, callback).run(jobs, builder, executor)
         return write_reports(folder) if out else table.cells(manifest, table.runs(manifest, folder))
 
 
-def _train(
-    manifest: Manifest,
-    jobs: list[planning.Job],
-    builder: planning.Builder,
-    folder: Path,
-    shown: bool,
-    callback: SweepCallback | None,
-) -> None:
-    def say(text: str) -> None:
-        if shown:
+@dataclasses.dataclass
+class _Training:
+    manifest: Manifest
+    folder: Path
+    execution: Execution
+    shown: bool
+    callback: SweepCallback | None
+
+    def run(
+        self, jobs: list[Job], builder: planning.Builder, executor: futures.Executor | None
+    ) -> None:
+        groups: dict[Any, dict[str, Job]] = {}  # Two cells may be the same experiment.
+        for job in jobs:
+            if job.entry.outcome(self.folder)[0] == "pending":
+                groups.setdefault(job.program, {}).setdefault(job.entry.name, job)
+        pending = [job for group in groups.values() for job in group.values()]
+        count, refused = len(self.manifest.runs), len(self.manifest.runs) - len(jobs)
+        self._say(f"{count} runs: {len(pending)} to train{f', {refused} refused' * bool(refused)}.")
+        ended = self._on_workers(pending, executor) if executor else self._here(pending, builder)
+        with contextlib.closing(ended):
+            for job, reason in ended:
+                if reason:
+                    self._mark_failed(job, reason)
+
+    def _here(self, jobs: Sequence[Job], builder: planning.Builder) -> _Outcomes:
+        for number, job in enumerate(jobs, 1):
+            self._say(f"Run {number}/{len(jobs)}: {job.point}")
+            task, dataset = (
+                self._task(job, job.point.fields),
+                functools.partial(builder.dataset, job.point),
+            )
+            yield (
+                job,
+                attempt.attempt(task, dataset, shown=self.shown, callback=self._listener(job)),
+            )
+
+    def _on_workers(self, jobs: Sequence[Job], executor: futures.Executor) -> _Outcomes:
+        options = bool(self.callback), jax.config.values["jax_compilation_cache_dir"] is not None
+        sent = {
+            executor.submit(attempt.attempt_on_worker, self._task(job, job.portable), *options): job
+            for job in jobs
+        }
+        try:
+            for number, future in enumerate(futures.as_completed(sent), 1):
+                job, error = sent[future], future.exception()
+                if isinstance(error, SettingError):  # The folder or the executor is at fault.
+                    raise error
+                reason, rows = (planning.explain(error), []) if error else future.result()
+                self._say(f"Run {number}/{len(jobs)} has ended: {job.point}")
+                if listener := self._listener(job):
+                    for row in rows:
+                        listener(row)
+                yield job, reason
+        finally:
+            for future in sent:
+                future.cancel()
+
+    def _task(self, job: Job, fields: dict[str, Any]) -> attempt.Task:
+        sweep = self.folder.absolute()
+        return attempt.Task(fields, job.identity, self.execution, sweep, job.entry.folder(sweep))
+
+    def _listener(self, job: Job) -> Callable[[Metrics], object] | None:
+        place = job.point.labels | {"seed": job.point.seed}
+        return functools.partial(self.callback, place) if self.callback else None
+
+    def _mark_failed(self, job: Job, reason: str) -> None:
+        self._say(f"It failed: {reason}")
+        for entry in self.manifest.runs:
+            if entry.name == job.entry.name:
+                entry.problem, entry.reason = "failed", reason
+        self.manifest.write(self.folder)
+
+    def _say(self, text: str) -> None:
+        if self.shown:
             print(text, file=sys.stderr, flush=True)
-
-    groups: dict[Any, dict[str, planning.Job]] = {}  # Two cells may be the same experiment.
-    for job in jobs:
-        if job.entry.outcome(folder)[0] == "pending":
-            groups.setdefault(job.program, {}).setdefault(job.entry.name, job)
-    total, number = sum(map(len, groups.values())), 0
-    refused = len(manifest.runs) - len(jobs)
-    say(
-        f"{len(manifest.runs)} runs: {total} to train"
-        + f", {refused} refused" * bool(refused)
-        + "."
-    )
-    for index, group in enumerate(groups.values()):
-        # Each compiled round holds memory and many mappings, of which Linux allows 65,530.
-        if index:
-            run_round.clear_cache()  # type: ignore[attr-defined]
-        if index and index % _GROUPS_BETWEEN_PURGES == 0:
-            jax.clear_caches()
-        for job in group.values():
-            say(f"Run {(number := number + 1)}/{total}: {job.point}")
-            if reason := _attempt(job, builder, folder, shown, callback):
-                say(f"It failed: {reason}")
-                for entry in (entry for entry in manifest.runs if entry.name == job.entry.name):
-                    entry.problem, entry.reason = "failed", reason
-                manifest.write(folder)
-
-
-def _attempt(
-    job: planning.Job,
-    builder: planning.Builder,
-    folder: Path,
-    shown: bool,
-    callback: SweepCallback | None,
-) -> str | None:
-    """Returns why the run failed, if it did."""
-    place = job.point.labels | {"seed": job.point.seed}
-    try:
-        run_simulation(
-            builder.simulation(job.point),
-            job.entry.folder(folder),
-            progress=shown,
-            callback=callback and functools.partial(callback, place),
-            shared=folder / "pretrained",
-        )
-    except files.StorageError:
-        raise
-    except Exception as error:  # A user's plug-in can raise anything.
-        return planning.explain(error)
-    return None

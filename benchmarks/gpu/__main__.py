@@ -1,0 +1,44 @@
+"""Checks a GPU against the CPU, times the convolutions, and times rounds beside PyTorch.
+
+It reads no data but the embedded digits. Without a GPU it runs scaled down, which shows only that
+it works.
+"""
+
+import os
+import resource
+import time
+from collections.abc import Sequence
+
+import jax
+from absl import app, flags, logging
+
+from benchmarks import common
+from benchmarks.gpu import agreement, convolutions, targets
+from fljax.engine.placement import Placement
+from fljax.kernels.layout import on_cpu
+
+_PARTS = ["agreement", "convolutions", "targets"]
+PARTS = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "What to run; give it once for each.")
+
+
+def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # JAX lists each backend that it does not find.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    started, device = time.perf_counter(), Placement.start(None, most=1).devices[0]
+    print(f"Device: {device.device_kind}.", "SCALED DOWN: these are no GPU figures." * on_cpu())
+    agrees = "agreement" not in PARTS.value or agreement.check(small=on_cpu())
+    if "convolutions" in PARTS.value:
+        convolutions.time_all(small=on_cpu())
+    if "targets" in PARTS.value:
+        jax.clear_caches()
+        with common.start_peer() as peer:
+            targets.time_all(peer, small=on_cpu())
+            print(common.describe(peer, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024))
+    print(f"All of this took {time.perf_counter() - started:.0f} s.")
+    if not agrees:
+        raise SystemExit("The device's results differ from the CPU's.")
+
+
+if __name__ == "__main__":
+    app.run(main)

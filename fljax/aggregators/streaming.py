@@ -1,0 +1,63 @@
+"""Rules that need only a running sum, so that the updates are never held together."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from fljax.aggregators.base import Aggregator
+from fljax.aggregators.clipping import CRFL, NormClip, WeakDP
+from fljax.aggregators.mean import FedAvg
+from fljax.aggregators.updates import Aggregate, Updates, is_valid
+from fljax.kernels.geometry import clip_scales, ratio
+from fljax.models import Weights
+
+
+class Receipt(NamedTuple):
+    """What is kept of an update once it has been added."""
+
+    valid: jax.Array
+    squared_norm: jax.Array
+    scale: jax.Array  # By clipping; 0 if it is not valid.
+
+
+def radius_of(rule: Any) -> Any:
+    """The norm to which the rule cuts each update before its mean, or None if it does more.
+
+    Types must match exactly, as a subclass may read the rows.
+    """
+    if type(rule) is CRFL:
+        return radius_of(rule.base)
+    if type(rule) in (NormClip, WeakDP):
+        return rule.tau
+    return math.inf if type(rule) is FedAvg else None
+
+
+def term(rule: Aggregator, change: Weights, weight: jax.Array) -> tuple[Weights, Receipt]:
+    """One client's part of the sum."""
+    squared_norm = jnp.asarray(optax.tree.vdot(change.params, change.params))
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(change.buffers)]
+    valid = is_valid(squared_norm, jnp.array(finite, bool).all())
+    scale = jnp.where(valid, clip_scales(jnp.sqrt(squared_norm), radius_of(rule)), 0)
+    scaled = jax.tree.map(lambda x: jnp.where(valid, weight * scale * x, 0), change)
+    return scaled, Receipt(valid, squared_norm, scale)
+
+
+def finish(
+    rule: Aggregator, key: jax.Array, state: Any, total: Weights, receipts: Receipt, **context: Any
+) -> tuple[Aggregate, Any]:
+    """`rule.apply`, given the flat sum of the terms and the context of `Updates`.
+
+    The rule gets their mean as its only row. That is within the radius already, so the rule adds
+    just what it does after averaging, such as noise.
+    """
+    weights = jnp.where(receipts.valid, context["weights"], 0)
+    params, buffers = (ratio(part, weights.sum())[None] for part in total)
+    context |= {"weights": jnp.ones(1), "clients": jnp.zeros(1, int)}
+    aggregate, state = rule.apply(
+        key, state, Updates.screen(params, buffers, weights.any()[None], **context)
+    )
+    shares = ratio(weights, weights.sum()) * receipts.scale
+    return aggregate._replace(accepted=shares != 0, weight=shares), state

@@ -1,0 +1,71 @@
+"""Starts JAX's devices, and tells their memory."""
+
+import os
+from typing import Any
+
+import jax
+import psutil
+
+from fljax.kernels.layout import on_cpu
+from fljax.values import require
+
+MAX_HOST_DEVICES = 256
+_DEFAULT_HOST_DEVICES = 16
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+# By default XLA aborts when a host device waits a minute for another, which a slow client causes.
+_PATIENT_COLLECTIVES = " ".join(
+    f"--xla_cpu_collective_call_{event}_timeout_seconds=86400"
+    for event in ("warn_stuck", "terminate")
+)
+
+
+def has_started() -> bool:
+    """Whether JAX has made its devices. It says so only by refusing to change their number."""
+    count = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", count + 2)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
+
+
+def prepare(wanted: int | None, *, deterministic: bool) -> None:
+    """If JAX has not started, sets XLA's flags and gives a CPU a host device for each core."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if has_started():
+        require(
+            not deterministic or _DETERMINISTIC in flags or on_cpu(),
+            f"It is too late for deterministic: JAX has started. Set XLA_FLAGS={_DETERMINISTIC}.",
+        )
+        return
+    added = [_PATIENT_COLLECTIVES] * ("xla_cpu_collective_call" not in flags)
+    added += [_DETERMINISTIC] * (deterministic and _DETERMINISTIC not in flags)
+    os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+    if jax.config.values["jax_num_cpu_devices"] <= 0 and "host_platform_device_count" not in flags:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        count = max(min(wanted or 0, MAX_HOST_DEVICES), min(cores or 1, _DEFAULT_HOST_DEVICES))
+        jax.config.update("jax_num_cpu_devices", count)
+
+
+def choose(wanted: int | None, most: int) -> tuple[Any, ...]:
+    """As many devices of each process as are wanted, or else all, up to about `most` in total."""
+    processes, found = jax.process_count(), jax.devices()
+    owned = [[d for d in found if d.process_index == index] for index in range(processes)]
+    available = min(map(len, owned))
+    remedy = f" To have up to {MAX_HOST_DEVICES}, set JAX_NUM_CPU_DEVICES before JAX starts."
+    require(
+        (wanted or 0) <= available,
+        f"devices={wanted}, but JAX has {available}{' in a process' * (processes > 1)}."
+        + remedy * on_cpu(),
+    )
+    each = wanted or min(available, -(-most // processes))
+    return tuple(device for own in owned for device in own[:each])
+
+
+def memory(devices: tuple[Any, ...]) -> tuple[int, int]:
+    """The bytes of one of these devices: in all, and in use. Host devices share the machine's."""
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    stats = own[0].memory_stats() or {}
+    limit = stats.get("bytes_limit") or psutil.virtual_memory().total // len(own)
+    return limit, stats.get("bytes_in_use", 0)

@@ -1,0 +1,121 @@
+"""One run of a sweep, in the sweep's own process or on a worker of an executor."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from fljax import data
+from fljax.engine.dispatch import release_rounds
+from fljax.engine.execution import Execution
+from fljax.engine.experiment import Experiment
+from fljax.engine.simulation import Metrics, Simulation
+from fljax.study import files
+from fljax.study.compilation import keep_compiled_programs
+from fljax.study.folder import SWEEP
+from fljax.study.identity import differences, identify, identify_data
+from fljax.study.runner import Callback, run_simulation
+from fljax.study.sweeps.planning import explain
+from fljax.values import require
+
+_PROGRAMS_BETWEEN_PURGES = 30  # Smaller programs, such as evaluation, are worth keeping for longer.
+
+
+class Task(NamedTuple):
+    """All that a process needs to train one run into the sweep's folder."""
+
+    fields: dict[str, Any]
+    identity: dict[str, str]
+    execution: Execution
+    sweep: Path
+    folder: Path
+
+
+@dataclasses.dataclass
+class _Process:
+    """What a process keeps from one run to the next."""
+
+    id: int | None = None  # Of the process in which JAX started.
+    programs: list[Any] = dataclasses.field(default_factory=list)  # Since the last purge.
+    datasets: dict[str, data.Dataset] = dataclasses.field(default_factory=dict)
+    # Two runs at once on the same devices could each wait for the other's collectives.
+    turn: Any = dataclasses.field(default_factory=threading.Lock)
+
+    def switch_to(self, program: Any) -> None:
+        if self.programs[-1:] == [program]:
+            return
+        if self.programs:
+            release_rounds()
+        if len(self.programs) == _PROGRAMS_BETWEEN_PURGES:
+            self.programs.clear()
+            jax.clear_caches()
+        self.programs.append(program)
+
+
+_PROCESS = _Process()
+
+
+def note_start() -> None:
+    """Records that JAX has started here, which a forked worker must find out."""
+    _PROCESS.id = os.getpid()
+
+
+def attempt(
+    task: Task, dataset: Callable[[], data.Dataset], *, shown: bool, callback: Callback | None
+) -> str | None:
+    """Returns why the run failed, if it did."""
+    try:
+        experiment = Experiment(**task.fields)
+        simulation = Simulation(experiment, dataset=dataset(), **vars(task.execution))
+        _require_same(task.identity, identify(simulation))
+        _PROCESS.switch_to(jax.tree.structure(simulation.plan))
+        run_simulation(
+            simulation,
+            task.folder,
+            progress=shown,
+            callback=callback,
+            shared=task.sweep / "pretrained",
+            identity=task.identity,
+        )
+    except files.StorageError:
+        raise
+    except Exception as error:  # A user's plug-in can raise anything.
+        return explain(error)
+    return None
+
+
+def attempt_on_worker(task: Task, logs: bool, caches: bool) -> tuple[str | None, list[Metrics]]:
+    """`attempt`, and if it `logs` the new rounds' metrics. `caches` keeps compiled programs."""
+    require(
+        _PROCESS.id in (None, os.getpid()),
+        "JAX cannot run in a forked process. Give the executor "
+        "mp_context=multiprocessing.get_context('spawn').",
+    )
+    require(
+        (task.sweep / SWEEP).exists(),
+        f"A worker cannot see {task.sweep}. Choose an --out on a disk that all machines share.",
+    )
+
+    def dataset() -> data.Dataset:
+        if task.identity["data"] not in _PROCESS.datasets:
+            loaded = data.load(task.fields["data"], task.fields["label"])
+            _PROCESS.datasets = {identify_data(loaded): loaded}
+        return next(iter(_PROCESS.datasets.values()))
+
+    rows: list[Metrics] = []
+    with _PROCESS.turn:
+        note_start()
+        if caches:
+            keep_compiled_programs()
+        return attempt(task, dataset, shown=False, callback=rows.append if logs else None), rows
+
+
+def _require_same(planned: dict[str, str], found: dict[str, str]) -> None:
+    # A class of the main script travels whole, and arrives without the source that identifies it.
+    comparable = {k: v for k, v in found.items() if "__main__" not in planned[k] and "<" not in v}
+    changes = differences(planned, comparable)
+    require(not changes, f"Data or code differ from the sweep's: {'; '.join(changes)}.")

@@ -1,0 +1,286 @@
+"""Devices, chunks, streaming and dispatches change only rounding, and what they cost in memory."""
+
+import re
+import subprocess
+import sys
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import METHODS, first_round, flat, run, with_rare_inputs
+
+import fljax
+from fljax import aggregators, attacks
+from fljax.engine import devices, dispatch, memory
+from fljax.engine.dispatch import run_round, run_rounds
+from fljax.engine.state import initial_state
+
+
+@pytest.fixture(autouse=True)
+def release_each_round():
+    yield
+    jax.clear_caches()
+
+
+class Small(nn.Module):
+    """Its 1,891 parameters divide by neither 3 nor 4."""
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(9)(x[:, ::2, ::2].reshape(len(x), -1))
+        return nn.Dense(10)(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
+
+
+def every_method():
+    """Each rule, attack and defence at least once, in as few experiments as there are rules."""
+    rules, attacks, defenses = METHODS["aggregator"], METHODS["attack"], METHODS["defense"]
+    assert len(rules) >= len(attacks) >= len(defenses)
+    for number, rule in enumerate(rules):
+        attack = attacks[number % len(attacks)]
+        defense = defenses[number] if number < len(defenses) else "none"
+        name = "-".join(spelling.partition("(")[0] for spelling in (rule, attack, defense))
+        attack = with_rare_inputs(attack, (28, 28))
+        yield pytest.param({"aggregator": rule, "attack": attack, "defense": defense}, id=name)
+
+
+def abstract_state(simulation):
+    plan, key = simulation.plan, jax.eval_shape(jax.random.key, 0)
+    like = jax.eval_shape(initial_state, plan, simulation.federation, key, plan.model.shapes)
+    replicated = plan.placement.replicated
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), like)
+
+
+def compiled(simulation):
+    return run_round.lower(
+        simulation.plan, simulation.federation, abstract_state(simulation)
+    ).compile()
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch):
+    """Takes every choice that fljax makes for an accelerator. Returns its bytes, all and used."""
+    card = [80 * 10**9, 0]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(devices, "memory", lambda _: tuple(card))
+    return card
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", list(every_method()))
+def test_each_method_gives_one_round_on_1_3_and_4_devices_and_none_holds_all_updates(tiny, method):
+    experiment = tiny(model=Small(), clients=14, clients_per_round=11, eval_every=2, **method)
+    _, before, alone, expected = first_round(experiment, devices=1)
+    assert np.any(flat(alone.params) != flat(before.params))
+    for count in (3, 4):
+        simulation, _, after, metrics = first_round(experiment, devices=count)
+        np.testing.assert_allclose(flat(after.weights), flat(alone.weights), atol=2e-5)
+        for name, column in metrics["clients"].items():
+            np.testing.assert_allclose(column, expected["clients"][name], rtol=1e-3, atol=1e-6)
+        for part in ("attack", "aggregator", "defense"):
+            ours, theirs = (jax.tree.leaves(getattr(state, part)) for state in (after, alone))
+            for a, b in zip(ours, theirs, strict=True):
+                np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3)
+
+    width = simulation.plan.setup.num_params
+    text = run_round.lower(simulation.plan, simulation.federation, after).compile().as_text()
+    shapes = {tuple(map(int, s.split(","))) for s in re.findall(r"[fu]32\[([\d,]+)\]", text)}
+    assert any(max(shape) >= width for shape in shapes)
+    assert not [s for s in shapes if width <= max(s) < width + 4 and np.prod(s) >= 11 * width]
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"aggregator": "median", "attack": "min_max"},
+        pytest.param({"aggregator": "multi_krum", "attack": "oblivion"}, marks=pytest.mark.slow),
+        pytest.param({"aggregator": "rfa", "attack": "adaptive"}, marks=pytest.mark.slow),
+    ],
+)
+def test_update_memory_per_device_falls_as_devices_are_added(tiny, method):
+    experiment = tiny(model="mlp", clients=60, clients_per_round=48, partition="iid", **method)
+    simulations = [fljax.Simulation(experiment, devices=count) for count in (1, 2, 4)]
+    matrix = 48 * simulations[0].plan.setup.num_params * 4
+    one, two, four = (compiled(s).memory_analysis().temp_size_in_bytes for s in simulations)
+    assert one > matrix > four and one > two > four
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [*every_method(), {"model": "cnn"}, {"model": "resnet18"}])
+def test_each_round_lowers_for_cuda_with_no_host_callback(tiny, method, as_if_on_a_gpu):
+    experiment = tiny(**{"model": Small(), "clients": 14, "clients_per_round": 11} | method)
+    simulation = fljax.Simulation(experiment, devices=2)
+    assert simulation.plan.placement.chunk_size > 1 < simulation.plan.placement.rounds_at_once
+    leaves, tree = jax.tree.flatten(
+        (simulation.plan, simulation.federation, abstract_state(simulation), 3)
+    )
+
+    def program(*leaves):
+        return jax.tree.leaves(run_rounds.__wrapped__(*jax.tree.unflatten(tree, leaves)))
+
+    # Export refuses a callback, and any custom call that is not known to be stable.
+    exported = jax.export.export(jax.jit(program), platforms=["cuda"])(*leaves)
+    text = exported.mlir_module()
+    assert exported.platforms == ("cuda",) and exported.nr_devices == 2
+    assert "stablehlo.while" in text and "callback" not in text and "lapack" not in text
+
+
+def products(program):
+    return re.findall(r"stablehlo\.dot_general.*", program.as_text())
+
+
+def test_rules_and_attacks_ask_for_exact_products(as_if_on_a_gpu):
+    rows, found = jax.ShapeDtypeStruct((11, 50), jnp.float32), []
+    for name in METHODS["aggregator"]:
+        rule = aggregators.get(name)
+        found += products(
+            jax.jit(lambda x, rule=rule: rule(x, root=x[0], global_model=x[1])).lower(rows)
+        )
+    for name in ("lie", "min_max", "min_sum", "oblivion", "fang_krum", "mimic"):
+        found += products(jax.jit(attacks.get(name)).lower(rows))
+    assert len(found) > 50
+    assert [line for line in found if "HIGHEST" not in line] == []
+
+
+class Breaking(attacks.Attack):
+    """The first attacker's model ends as NaN."""
+
+    def after_local_step(self, client, step, params):
+        return jax.tree.map(lambda x: jnp.where(client.rank == 0, jnp.nan, x), params)
+
+
+@pytest.mark.parametrize(
+    ("rule", "chunk_size"),
+    [
+        (aggregators.FedAvg(), 1),
+        (aggregators.WeakDP(tau=0.3), 2),
+        pytest.param(aggregators.NormClip(tau=0.3), 1, marks=pytest.mark.slow),
+        pytest.param(aggregators.CRFL(rho=2.0), 3, marks=pytest.mark.slow),
+    ],
+)
+def test_streaming_equals_the_rule_on_all_rows(tiny, rule, chunk_size):
+    by_rows = type("ByRows", (type(rule),), {})(**vars(rule))
+    settings = {"attack": Breaking(), "model": Small(), "weighting": "samples", "rounds": 2}
+    streamed, stacked = (
+        run(tiny(aggregator=r, **settings), chunk_size=chunk_size) for r in (rule, by_rows)
+    )
+    assert streamed.simulation.plan.streams and not stacked.simulation.plan.streams
+    assert streamed.clients["accepted"].sum() == 8 and streamed.clients["norm"].max() > 0.3
+    np.testing.assert_allclose(flat(streamed.weights), flat(stacked.weights), atol=2e-6)
+    pd.testing.assert_frame_equal(streamed.clients, stacked.clients, rtol=1e-4)
+
+
+def test_streaming_keeps_no_updates(tiny):
+    def needed(count):
+        experiment = tiny(model="mlp", clients=200, clients_per_round=count, partition="iid")
+        simulation = fljax.Simulation(experiment, devices=2)
+        update = 4 * simulation.plan.setup.num_params
+        return compiled(simulation).memory_analysis().temp_size_in_bytes / update
+
+    assert needed(200) < needed(10) + 0.1 < 10
+
+
+def test_updates_that_cannot_fit_are_refused_with_the_remedy_unless_they_stream(
+    tiny, as_if_on_a_gpu
+):
+    as_if_on_a_gpu[0] = 10**9
+    settings = {"model": "mlp", "clients": 200, "clients_per_round": 200, "partition": "iid"}
+    with pytest.raises(
+        ValueError, match=r"about 3\.5 GB .* has 1\.0 GB\. Lower clients_per_round, or add"
+    ):
+        fljax.Simulation(tiny(aggregator="median", **settings), devices=1)
+    assert fljax.Simulation(tiny(aggregator="median", **settings), devices=4)
+    assert fljax.Simulation(tiny(**settings), devices=1).plan.streams
+
+
+def test_the_chunk_follows_free_memory_unless_runs_must_repeat(tiny, as_if_on_a_gpu, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+
+    def chunk(in_use, **options):
+        as_if_on_a_gpu[1] = in_use
+        experiment = tiny(
+            model="cnn", clients=300, clients_per_round=300, partition="iid", batch_size=64
+        )
+        return fljax.Simulation(experiment, devices=1, **options).plan.placement.chunk_size
+
+    assert chunk(0) == 100 > chunk(78 * 10**9) > chunk(80 * 10**9) == 1
+    assert chunk(78 * 10**9, deterministic=True) == 100
+    assert chunk(78 * 10**9, chunk_size=77) == 77
+
+
+def test_a_chunk_that_was_estimated_too_large_is_halved(tiny, as_if_on_a_gpu, monkeypatch):
+    monkeypatch.setattr(memory, "chunk_size", lambda *_: 4)
+    experiment = tiny(model="mlp", clients_per_round=4, eval_every=2)
+    options = {"devices": 1, "rounds_per_dispatch": 1}
+    wide = compiled(fljax.Simulation(experiment, **options)).memory_analysis()
+    as_if_on_a_gpu[0] = wide.argument_size_in_bytes + wide.temp_size_in_bytes - 1
+    assert not first_round(experiment, **options)[3]["diverged"]
+    with pytest.raises(ValueError, match="Lower batch_size, chunk_size"):
+        first_round(experiment, chunk_size=4, **options)
+
+
+def without_seconds(result):
+    return result.metrics.drop(columns="seconds")
+
+
+def test_many_rounds_in_a_dispatch_give_the_same_rows(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatch, "_SECONDS_AT_ONCE", 1e9)
+    settings = {"attack": "neurotoxin(epochs=1)", "pretrain_rounds": 6, "eval_every": 2}
+    single, seen = run(tiny(rounds=11, **settings)), []
+    run(tiny(rounds=7, **settings), rounds_per_dispatch=4, out=tmp_path, callback=seen.append)
+    many = run(
+        tiny(rounds=11, **settings), rounds_per_dispatch=4, out=tmp_path, callback=seen.append
+    )
+    assert [row["round"] for row in seen] == list(range(1, 12))
+    assert many.metrics.groupby("seconds", sort=False).size().tolist() == [1, 4, 2, 1, 3]
+    pd.testing.assert_frame_equal(without_seconds(many), without_seconds(single), rtol=1e-5)
+    pd.testing.assert_frame_equal(many.clients, single.clients, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e12, 1e19], ids=["in evaluation", "in training"])
+def test_a_dispatch_ends_where_the_run_diverges(tiny, scale, monkeypatch):
+    monkeypatch.setattr(dispatch, "_SECONDS_AT_ONCE", 1e9)
+    attack = {"attack": "gaussian(1e10)", "schedule": "continuous(start=3)"}
+    experiment = tiny(model=Small(), server_lr=scale, client_lr=1 / scale, rounds=9, **attack)
+    single, many = (run(experiment, rounds_per_dispatch=count) for count in (1, 8))
+    assert 3 <= many.summary["diverged_at"] == single.summary["diverged_at"] == many.state.round < 9
+
+
+def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request):
+    experiment = tiny(
+        model="lenet5", attack="dba(epochs=1)", defense="all_targets(steps=2)", rounds=2
+    )
+    expected = run(experiment)
+    jax.clear_caches()
+    request.getfixturevalue("as_if_on_a_gpu")
+    result = run(experiment)
+    assert result.simulation.plan.placement.chunk_size == 3
+    np.testing.assert_allclose(flat(result.params), flat(expected.params), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "model", ["lenet5", Small(), pytest.param("resnet18", marks=pytest.mark.slow)], ids=str
+)
+def test_bfloat16_is_close_to_float32_and_keeps_weights_in_float32(tiny, digits, model):
+    small = [x[::6, 6:22, 6:22] if x.ndim > 1 else x[::6] for x in digits]
+    settings = {"data": small, "model": model, "batch_size": 32, "eval_every": 2, "client_lr": 0.01}
+    _, before, exact, _ = first_round(tiny(**settings))
+    simulation, _, rounded, _ = first_round(tiny(precision="bfloat16", **settings))
+    assert {leaf.dtype for leaf in jax.tree.leaves(rounded.weights)} == {np.dtype("float32")}
+    step, error = (flat(state.weights) - flat(exact.weights) for state in (before, rounded))
+    assert 1e-4 < np.linalg.norm(error) / np.linalg.norm(step) < 0.1
+    assert simulation.flags()["precision"] == "bfloat16"
+
+
+def test_deterministic_sets_the_flag_before_jax_starts_and_is_refused_after(tiny, as_if_on_a_gpu):
+    program = (
+        "import os, fljax; fljax.Simulation(fljax.Experiment(model='logistic'), deterministic=True);"
+        "print(os.environ['XLA_FLAGS'])"
+    )
+    flags = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+    assert "--xla_gpu_deterministic_ops=true" in flags
+    jax.devices()
+    with pytest.raises(ValueError, match="too late for deterministic"):
+        fljax.Simulation(tiny(), deterministic=True)
