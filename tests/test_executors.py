@@ -45,8 +45,8 @@ class Altering(futures.ThreadPoolExecutor):
         super().__init__(1)
         self.alter = alter
 
-    def submit(self, function, task, *more):
-        return super().submit(lambda: function(self.alter(task), *more))
+    def submit(self, function, parcel, *more):
+        return super().submit(lambda: function(attempt.Parcel(self.alter(parcel.open())), *more))
 
 
 def test_a_worker_that_cannot_see_the_folder_ends_the_sweep(tiny, tmp_path):

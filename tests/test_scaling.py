@@ -124,7 +124,8 @@ def test_each_round_lowers_for_cuda_with_no_host_callback(tiny, method, as_if_on
     exported = jax.export.export(jax.jit(program), platforms=["cuda"])(*leaves)
     text = exported.mlir_module()
     assert exported.platforms == ("cuda",) and exported.nr_devices == 2
-    assert "stablehlo.while" in text and "callback" not in text and "lapack" not in text
+    called = set(re.findall(r"custom_call @([\w.]+)", text))
+    assert "stablehlo.while" in text and not [n for n in called if re.search("callback|lapack", n)]
 
 
 def products(program):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import jax
 
 from fljax import data
@@ -33,6 +34,25 @@ class Task(NamedTuple):
     execution: Execution
     sweep: Path
     folder: Path
+
+
+class Parcel:
+    """A task on its way to a worker. It can hold classes of the main script, and lambdas.
+
+    It stays bytes until it is opened. Dask unpickles what it sends, in the sender's process too,
+    and that would replace a plug-in's methods by copies that have lost their source.
+    """
+
+    def __init__(self, content: Task | bytes) -> None:
+        self._content = content
+
+    def __reduce__(self) -> Any:
+        content = self._content
+        return Parcel, (content if isinstance(content, bytes) else cloudpickle.dumps(content),)
+
+    def open(self) -> Task:
+        content = self._content
+        return cloudpickle.loads(content) if isinstance(content, bytes) else content
 
 
 @dataclasses.dataclass
@@ -88,13 +108,14 @@ def attempt(
     return None
 
 
-def attempt_on_worker(task: Task, logs: bool, caches: bool) -> tuple[str | None, list[Metrics]]:
+def attempt_on_worker(parcel: Parcel, logs: bool, caches: bool) -> tuple[str | None, list[Metrics]]:
     """`attempt`, and if it `logs` the new rounds' metrics. `caches` keeps compiled programs."""
     require(
         _PROCESS.id in (None, os.getpid()),
         "JAX cannot run in a forked process. Give the executor "
         "mp_context=multiprocessing.get_context('spawn').",
     )
+    task = parcel.open()
     require(
         (task.sweep / SWEEP).exists(),
         f"A worker cannot see {task.sweep}. Choose an --out on a disk that all machines share.",

@@ -136,7 +136,9 @@ class _Training:
     def _on_workers(self, jobs: Sequence[Job], executor: futures.Executor) -> _Outcomes:
         options = bool(self.callback), jax.config.values["jax_compilation_cache_dir"] is not None
         sent = {
-            executor.submit(attempt.attempt_on_worker, self._task(job, job.portable), *options): job
+            executor.submit(
+                attempt.attempt_on_worker, attempt.Parcel(self._task(job, job.portable)), *options
+            ): job
             for job in jobs
         }
         try:
