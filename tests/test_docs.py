@@ -50,6 +50,7 @@ def test_sweeps_are_accepted(command, tmp_path, monkeypatch):
     (tmp_path / "my_ideas.py").write_text("\n".join(classes))
     monkeypatch.delitem(sys.modules, "my_ideas", raising=False)
     shared, options = flags.parse_sweep(shlex.split(command, comments=True))
+    options.pop("dask", None)
     runs = fljax.sweep(shared | {"data": "mnist_5k"}, **options, dry_run=True)
     sys.modules.pop("my_ideas", None)
     assert set(runs["status"]) == {"pending"}
@@ -67,7 +68,10 @@ def test_commands_are_accepted(command):
 
 
 def test_every_flag_method_and_argument_is_documented():
-    names = [f"--{name}" for name in (*flags.FIELDS, *flags.PLACE, *flags.SWEEP, *flags.SCAN)]
+    names = [
+        f"--{name}"
+        for name in (*flags.FIELDS, *flags.PLACE, *flags.HOSTS, *flags.SWEEP, *flags.SCAN)
+    ]
     for family in FAMILIES:
         names += [*family.named, *(a for cls in family.named.values() for a in field_hints(cls))]
     code = " ".join(re.findall(r"`[^`\n]+`", MANUAL))

@@ -26,11 +26,12 @@ def release_each_round():
 
 
 class Small(nn.Module):
-    """Its 1,891 parameters divide by neither 3 nor 4."""
+    """Its 1,882 parameters divide by neither 3 nor 4."""
 
     @nn.compact
     def __call__(self, x, train):
-        x = nn.Dense(9)(x[:, ::2, ::2].reshape(len(x), -1))
+        # A bias before BatchNorm has only rounding for a gradient, which Adam and signs magnify.
+        x = nn.Dense(9, use_bias=False)(x[:, ::2, ::2].reshape(len(x), -1))
         return nn.Dense(10)(nn.BatchNorm(use_running_average=not train, momentum=0.9)(x))
 
 

@@ -46,16 +46,22 @@ def term(rule: Aggregator, change: Weights, weight: jax.Array) -> tuple[Weights,
 
 
 def finish(
-    rule: Aggregator, key: jax.Array, state: Any, total: Weights, receipts: Receipt, **context: Any
+    rule: Aggregator,
+    key: jax.Array,
+    state: Any,
+    total: Weights,
+    receipts: Receipt,
+    weights: jax.Array,
+    model: jax.Array,
 ) -> tuple[Aggregate, Any]:
-    """`rule.apply`, given the flat sum of the terms and the context of `Updates`.
+    """`rule.apply`, given the flat sum of the terms, each client's weight and the global parameters.
 
     The rule gets their mean as its only row. That is within the radius already, so the rule adds
     just what it does after averaging, such as noise.
     """
-    weights = jnp.where(receipts.valid, context["weights"], 0)
+    weights = jnp.where(receipts.valid, weights, 0)
     params, buffers = (ratio(part, weights.sum())[None] for part in total)
-    context |= {"weights": jnp.ones(1), "clients": jnp.zeros(1, int)}
+    context: dict[str, Any] = {"weights": jnp.ones(1), "clients": jnp.zeros(1, int), "model": model}
     aggregate, state = rule.apply(
         key, state, Updates.screen(params, buffers, weights.any()[None], **context)
     )

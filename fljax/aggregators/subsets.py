@@ -13,6 +13,7 @@ from fljax.aggregators.base import Tolerant
 from fljax.aggregators.updates import Aggregate, Updates
 from fljax.components import Setup
 from fljax.kernels.geometry import covariance_gram, gram, ratio
+from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.values import require
 
@@ -32,6 +33,10 @@ class _BestSubset(Tolerant):
     @abc.abstractmethod
     def spread(self, relations: jax.Array, subset: jax.Array) -> jax.Array:
         """The number to minimise."""
+
+    def at_once(self, count: int) -> int:
+        """How many subsets of this many rows to judge in one batch."""
+        return max(_CELLS // count**2, 1)
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
@@ -59,7 +64,7 @@ class _BestSubset(Tolerant):
             return jnp.where(subset.sum() == size, self.spread(relations, subset), jnp.inf)
 
         choices = jnp.asarray(_combinations(slots, listed)[::-1])
-        at_once = min(len(choices), max(_CELLS // slots**2, 1))
+        at_once = min(len(choices), self.at_once(slots))
         spreads = in_blocks(jax.vmap(judge), choices, size=at_once)
         return updates.mean(without(choices[jnp.argmin(spreads)]))
 
@@ -85,6 +90,10 @@ class SMEA(_BestSubset, name="smea"):
     """The mean of the n − f updates whose covariance has the least norm (Allouah et al., 2023)."""
 
     cost_exponent = 3
+
+    def at_once(self, count: int) -> int:
+        # A batch of LAPACK calls waits for free threads, and host devices can hold all of them.
+        return 1 if on_cpu() else super().at_once(count)
 
     def relations(self, updates: Updates) -> jax.Array:
         return gram(updates.rows, updates.typical_row)

@@ -21,6 +21,7 @@ from fljax.values import Share, require
 _GRID = 2 ** np.array([-2.5, -1, 0.5, 2, 5], np.float32)
 _STEPS = 2 ** np.array([3 / 4, 3 / 8, 3 / 16], np.float32)
 _DIRECTIONS = 4
+_ROUNDING = 1e-4
 
 
 class Adaptive(PoolAttack, name="adaptive"):
@@ -73,7 +74,9 @@ def _search(
         (strengths, least), (value, is_factor) = best, step
         trials = value * jnp.where(is_factor, strengths, 1)
         made = jax.lax.map(measure, (jnp.arange(_DIRECTIONS), trials), batch_size=at_once)
-        return (jnp.where(made < least, trials, strengths), jnp.fmin(made, least)), None
+        # Beyond a clipping bound all strengths do the same, and rounding must not choose.
+        better = made + _ROUNDING * jnp.abs(made) < least
+        return (jnp.where(better, trials, strengths), jnp.where(better, made, least)), None
 
     at_once = None if on_cpu() else _DIRECTIONS
     values = np.concatenate([_GRID, _STEPS])

@@ -11,6 +11,7 @@ from fljax.attacks.perturbing import MinMax, Perturbing
 from fljax.attacks.pool import Pool
 from fljax.attacks.view import Adversary, Knowledge, View
 from fljax.components import Setup
+from fljax.kernels.geometry import ratio
 from fljax.kernels.matrix import matmul
 from fljax.kernels.sorting import above_rank
 from fljax.training import cross_entropy
@@ -26,17 +27,17 @@ class Oblivion(Attack, name="oblivion"):
     base: Attack = MinMax()
     prioritize: bool = True
     smooth: bool = True
-    importance: Literal["updates", "saliency", "fisher", "weight_gradient"] = "updates"
+    importance: Literal["damage", "updates", "saliency", "fisher", "weight_gradient"] = "damage"
     importance_map: jax.Array | None = None  # [d]; a fixed ranking, in place of `importance`.
     samples: Iterations = 64  # Of the attackers' data in each round, for the last two measures.
     refresh: Count = 1  # Attacked rounds from one ranking to the next.
-    epsilon: Share = 0.5  # Of the weights have high priority.
-    high: NonNegative = 1.5
-    low: NonNegative = 0.5
-    beta_few: Share = 0.9  # The weight of history in the benign estimate,
-    beta_many: Share = 0.5
-    xi_few: Share = 0.5  # and in the malicious update.
-    xi_many: Share = 0.1
+    epsilon: Share = 0.3  # Of the weights have high priority.
+    high: NonNegative = 2.0
+    low: NonNegative = 0.2
+    beta_few: Share = 0.85  # The weight of history in the benign estimate,
+    beta_many: Share = 0.7
+    xi_few: Share = 0.1  # and in the malicious update.
+    xi_many: Share = 0.0
     kappa: NonNegative | None = None  # Fewer attackers than this are few. By default the mean.
 
     logged = ("gamma", "beta", "xi")
@@ -54,7 +55,7 @@ class Oblivion(Attack, name="oblivion"):
         given = as_array(self.importance_map, "oblivion's importance_map", (setup.num_params,))
         check_values(given, lambda x: (x == x).all(), "oblivion's importance_map holds NaN.")
         require(
-            given is None or self.importance == "updates",
+            given is None or self.importance in ("damage", "updates"),
             "oblivion takes either importance or importance_map.",
         )
 
@@ -68,7 +69,7 @@ class Oblivion(Attack, name="oblivion"):
         pool, (beta, xi) = Pool(view), self._history_weights(state, view)
         centre, priority = beta * state["centre"] + (1 - beta) * pool.mean, None
         if self.prioritize:
-            state = state | self._ranked(key, state, view)
+            state = state | self._ranked(key, state, view, pool, centre)
             priority = jnp.where(state["important"], self.high, self.low)
         update, gamma = self.base.perturb(view, pool, centre, priority)
         sent = xi * state["sent"] + (1 - xi) * update
@@ -84,14 +85,20 @@ class Oblivion(Attack, name="oblivion"):
         xi = jnp.where(few, self.xi_few, self.xi_many)
         return beta * (active & self.smooth), xi * (active & self.smooth)
 
-    def _ranked(self, key: jax.Array, state: Any, view: View) -> dict[str, jax.Array]:
-        if self.importance_map is None:
-            importance = state["importance"] + self._evidence(key, view)
+    def _ranked(
+        self, key: jax.Array, state: Any, view: View, pool: Pool, centre: jax.Array
+    ) -> dict[str, jax.Array]:
+        assert isinstance(self.base, Perturbing)
+        if self.importance_map is not None:
+            importance = scores = jnp.asarray(self.importance_map, jnp.float32)
         else:
-            importance = jnp.asarray(self.importance_map, jnp.float32)
-        scores = (
-            importance * jnp.square(view.model) if self.importance == "saliency" else importance
-        )
+            importance = scores = state["importance"] + self._evidence(key, view)
+            if self.importance == "saliency":
+                scores = importance * jnp.square(view.model)
+            if self.importance == "damage":
+                # What the perturbation undoes of each weight's progress. Where updates are large,
+                # honest clients soon restore it, so it counts for less.
+                scores = ratio(-centre * self.base.heading(view, pool, centre).dense(), importance)
         others = len(scores) - jnp.round(self.epsilon * len(scores)).astype(jnp.int32)
         important = jax.lax.cond(
             state["rounds"] % self.refresh == 0,
@@ -102,7 +109,7 @@ class Oblivion(Attack, name="oblivion"):
 
     def _evidence(self, key: jax.Array, view: View) -> jax.Array:
         """This round's share of the importance, `[d]`."""
-        if self.importance in ("updates", "saliency"):
+        if self.importance in ("damage", "updates", "saliency"):
             pool = view.pool.astype(jnp.float32)
             return view.rows.per_column(lambda rows: matmul(pool, jnp.square(rows)))
         require(

@@ -26,6 +26,10 @@ class Perturbing(PoolAttack, abc.ABC):
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the update and γ, with the direction multiplied by any `priority`."""
 
+    @abc.abstractmethod
+    def heading(self, view: View, pool: Pool, centre: jax.Array) -> Matrix:
+        """A positive multiple of what it would add to the centre, `[d]`."""
+
     def craft(self, key: jax.Array, state: Any, view: View) -> tuple[Crafted, Any]:
         pool = Pool(view)
         update, gamma = self.perturb(view, pool, pool.mean, None)
@@ -51,11 +55,15 @@ class LIE(Perturbing, name="lie"):
     def perturb(
         self, view: View, pool: Pool, centre: jax.Array, priority: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        z = self._z(self.n or len(view.seats), self.f or view.seats.sum())
+        z = self._z(view)
         direction = pool.std if priority is None else priority * pool.std
         return centre + z * direction, jnp.where(pool.count > 1, z, 0)
 
-    def _z(self, clients: int, attackers: Any) -> Any:
+    def heading(self, view: View, pool: Pool, centre: jax.Array) -> Matrix:
+        return Matrix.of(self._z(view) * pool.std)
+
+    def _z(self, view: View) -> Any:
+        clients, attackers = self.n or len(view.seats), self.f or view.seats.sum()
         if self.z is not None:
             return self.z
         if self.formula == "plato":
@@ -73,11 +81,14 @@ class MinMax(Perturbing, name="min_max"):
     def perturb(
         self, view: View, pool: Pool, centre: jax.Array, priority: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        direction = pool.perturbation(self.perturbation, centre)
+        direction = self.heading(view, pool, centre)
         direction = direction if priority is None else direction.map(jnp.multiply, priority)
         ray, distance = self._reach(pool, centre, direction)
         distance = jnp.where(pool.count > 1, distance, 0)
         return ray.at(distance), ray.gamma(distance)
+
+    def heading(self, view: View, pool: Pool, centre: jax.Array) -> Matrix:
+        return pool.perturbation(self.perturbation, centre)
 
     def _reach(self, pool: Pool, centre: jax.Array, direction: Matrix) -> tuple[Ray, jax.Array]:
         """The ray, and how far along it the constraint holds."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,27 @@ from fljax.training.local import shuffled
 from fljax.values import BatchSize, Count, Index, Portion, Positive, Share, require
 
 
+_LITERAL: dict[str, Any] = {
+    "server_steps": 400,
+    "max_images": 64,
+    "stamped": 0.5,
+    "score": "loss_change",
+}
+_CALIBRATED: dict[str, Any] = {
+    "server_steps": 150,
+    "max_images": 12,
+    "stamped": 1.0,
+    "score": "per_pixel",
+}
+_OF_PER_BATCH = ("budget", "batch_size", "lr", "short_steps")
+_UNUSED = {"calibrated": _OF_PER_BATCH, "once": (*_OF_PER_BATCH, "epochs"), "per_batch": ()}
+# The loss change is near 1 for every search that succeeds, so `per_pixel` rests on the triggers'
+# sizes. For those the masks must shrink in few steps, and every class is searched in each round.
+_SHRINKING_COST, _SERVER_IMAGES = 1e-2, 11
+
+
 class LinState(NamedTuple):
-    scores: jax.Array  # [source, target]; the mean loss change of a universal inversion.
+    scores: jax.Array  # [source, target]; from the universal inversions.
     found: Inversion  # The latest universal trigger for each target.
 
 
@@ -46,31 +65,39 @@ class _Copies(NamedTuple):
 class Lin(Defense, name="lin"):
     """The server picks the most vulnerable class pair; clients invert and harden it (Lin et al.).
 
-    The paper gives the structure and `epsilon`. The other values are FLIP's for MNIST, or ours.
+    The paper gives the structure and `epsilon`. The other values are FLIP's for MNIST, or ours. A
+    field that is None takes its value from `variant`.
     """
 
     epsilon: Share = 0.3  # The chance that a client hardens a random pair instead.
-    server_steps: Count = 400
+    server_steps: Count | None = None
     client_steps: Count = 200
     min_success: Share = 0.9
     enough: Index = 1  # A client inverts from a class if it has more images of it than this.
-    max_images: Count = 64  # Of each class, in a client's inversion.
-    stamped: Share = 0.5  # The share of an inverted class that gets a stamped copy.
+    max_images: Count | None = None  # Of each class, in a client's inversion.
+    stamped: Share | None = None  # The share of an inverted class that gets a stamped copy.
     max_size: Share = 0.125  # Of the image; a larger trigger is not used.
     inverter: Method = NeuralCleanse()
-    # A client inverts once, on the global model, or in each batch, as in FLIP's loop.
-    variant: Literal["once", "per_batch"] = "once"
-    budget: Portion = 1.0  # This and the rest are `per_batch`'s, as in FLIP.
+    # `once` inverts on the global model and trains as usual, and `calibrated` trains for `epochs`.
+    # `per_batch` inverts in each batch, as in FLIP's loop.
+    variant: Literal["calibrated", "once", "per_batch"] = "calibrated"
+    budget: Portion = 1.0
     epochs: Count = 10
     batch_size: BatchSize = 64
     lr: Positive = 0.01
     short_steps: Count = 50
+    score: Literal["per_pixel", "loss_change"] | None = None  # By which the server picks its pair.
+
+    def suited_to(self, setup: Setup) -> Self:
+        defaults = _CALIBRATED if self.variant == "calibrated" else _LITERAL
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "lin")
-        for name in ("budget", "epochs", "batch_size", "lr", "short_steps"):
+        for name in _UNUSED[self.variant]:
             require(
-                self.variant == "per_batch" or getattr(self, name) == getattr(Lin, name),
+                getattr(self, name) == getattr(Lin, name),
                 f"lin's {name} has no effect unless variant=per_batch.",
             )
 
@@ -80,16 +107,23 @@ class Lin(Defense, name="lin"):
         return self._rescore(key, LinState(jnp.zeros(2 * classes.shape), nothing), server, classes)
 
     def message(self, key: jax.Array, state: LinState) -> jax.Array:
-        return _most_vulnerable(state.scores)
+        if self.score == "loss_change":
+            return _most_vulnerable(state.scores)
+        # The best source is nearly always the same, and hardening only that one leaves the rest.
+        scores = jnp.fill_diagonal(jnp.maximum(state.scores, 1e-9), 0, inplace=False)
+        target = scores.sum(axis=0).argmax()
+        return jnp.stack([jax.random.categorical(key, jnp.log(scores[:, target])), target])
 
     def after_round(self, key: jax.Array, state: LinState, server: Server) -> LinState:
-        return self._rescore(key, state, server, _most_vulnerable(state.scores))
+        everyone = state.found.targets
+        targets = everyone if self.score == "per_pixel" else _most_vulnerable(state.scores)
+        return self._rescore(key, state, server, targets)
 
     def inverted(self, state: LinState, clients: Any) -> Inversion:
         return state.found
 
     def passes(self, recipe: Recipe) -> Any:
-        return self._hardening.passes if self.variant == "per_batch" else recipe.epochs
+        return self._hardening.passes if self.variant == "per_batch" else self._epochs(recipe)
 
     def train(self, client: Client) -> tuple[Weights, Any]:
         pair = self.choose_pair(client.stream(0), client.message, client.model.num_classes)
@@ -103,13 +137,14 @@ class Lin(Defense, name="lin"):
         found = self._invert(client, pair, members, counts)
 
         usable = found.size <= self.max_size * math.prod(client.model.input_shape[:2])
-        wanted = jnp.where(usable, jnp.floor(self.stamped * counts).astype(int), 0)
+        wanted = jnp.where(usable, self._hardening.share_of(counts), 0)
         order = shuffled(client.stream(1), members)
         place = jnp.arange(members.shape[1])
         sources = jnp.where(place < wanted[0], order[0], jnp.roll(order[1], wanted[0]))
         data = client.data.with_copies(sources, wanted.sum())
         copies = _Copies(client.data.size, pair, found.trigger)
-        return super().train(dataclasses.replace(client, data=data, message=copies))
+        recipe = dataclasses.replace(client.recipe, epochs=self._epochs(client.recipe))
+        return super().train(dataclasses.replace(client, data=data, message=copies, recipe=recipe))
 
     def batch(self, client: Client, key: jax.Array, batch: Batch) -> Batch:
         first, pair, triggers = client.message
@@ -125,6 +160,9 @@ class Lin(Defense, name="lin"):
     @property
     def _hardening(self) -> Hardening:
         return Hardening.of(self, steps=self.client_steps)
+
+    def _epochs(self, recipe: Recipe) -> Any:
+        return self.epochs if self.variant == "calibrated" else recipe.epochs
 
     def _invert(
         self, client: Client, pair: jax.Array, members: jax.Array, counts: jax.Array
@@ -147,11 +185,14 @@ class Lin(Defense, name="lin"):
         start_key, search_key = jax.random.split(key)
         images, labels = server.root
         fresh = self.inverter.start(start_key, len(targets), images.shape[1:])
-        start, goals = Search.at(fresh, FIRST_COST), universal(labels, targets)
-        inverter = Inverter(self.server_steps, self.min_success)
+        per_pixel, goals = self.score == "per_pixel", universal(labels, targets)
+        start = Search.at(fresh, _SHRINKING_COST if per_pixel else FIRST_COST)
+        images_at_once = _SERVER_IMAGES if per_pixel else None
+        inverter = Inverter(self.server_steps, self.min_success, batch_size=images_at_once)
         found, _ = server.invert(search_key, self.inverter, inverter, goals, start)
         change = loss_change(server.predict, images, start.trigger, found)
         by_class = mean_by_class(change, labels, server.model.num_classes)
+        by_class /= jnp.maximum(found.size, 1) if per_pixel else 1
         return LinState(state.scores.at[:, targets].set(by_class), put(state.found, targets, found))
 
 

@@ -100,6 +100,13 @@ class Placement:
 
         return jax.tree.map(constrain, tree)
 
+    def on_each(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Every device computes the whole of `function(*arguments)`, and sends nothing."""
+        whole = PartitionSpec()
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=whole, out_specs=whole, check_vma=False
+        )(*arguments)
+
     def split(self, function: Program, shared: Any, rows: Any) -> Any:
         """Runs `function(shared, some_rows)` on each device's share of the rows, and joins them.
 

@@ -56,22 +56,25 @@ def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State,
         state = _prepare_attack(plan, state, adversary, attacking)
     total, sent, state = train_clients(plan, federation, state, message, cohort)
 
-    context: dict[str, Any] = {
-        "weights": cohort.weights,
-        "clients": cohort.ids,
-        "model": flat(state.weights).params,
-        "root": root_update(plan, federation, state) if plan.aggregator.needs_root else None,
-        "last_layer": plan.setup.last_layer,
-    }
-    rule, key, acted = plan.aggregator, state.key_for(Purpose.AGGREGATOR), attacking.any()
+    model, key = flat(state.weights).params, state.key_for(Purpose.AGGREGATOR)
+    rule, acted = plan.aggregator, attacking.any()
     if plan.streams:
         valid, squared_norms, _ = sent
-        aggregate, after = streaming.finish(
-            rule, key, state.aggregator, flat(total), sent, **context
+        aggregate, after = plan.placement.on_each(
+            streaming.finish, rule, key, state.aggregator, flat(total), sent, cohort.weights, model
         )
     else:
-        rows, everyone = sent.params, jnp.ones_like(attacking)
-        screen = functools.partial(Updates.screen, buffers=sent.buffers, mask=everyone, **context)
+        screen = functools.partial(
+            Updates.screen,
+            buffers=sent.buffers,
+            mask=jnp.ones_like(attacking),
+            weights=cohort.weights,
+            clients=cohort.ids,
+            model=model,
+            root=root_update(plan, federation, state) if rule.needs_root else None,
+            last_layer=plan.setup.last_layer,
+        )
+        rows = sent.params
         if plan.attack.crafts and adversary.num_attackers:
             rows, acted, state = _craft(plan, state, adversary, screen(rows), rows, attacking)
         updates = screen(rows)
@@ -155,9 +158,10 @@ def _craft(
 
 def _step_server(plan: Plan, state: State, aggregate: Aggregate) -> State:
     params, buffers = state.weights
-    # Without the first constraint, XLA gathers all the updates and not just their aggregate.
-    columns = plan.placement.by_columns((aggregate.params, aggregate.buffers), axis=0)
-    direction, drift = plan.placement.replicate(columns)
+    direction, drift = aggregate.params, aggregate.buffers
+    if not plan.streams:  # Else XLA would gather all the updates, and not just their aggregate.
+        direction, drift = plan.placement.by_columns((direction, drift), axis=0)
+    direction, drift = plan.placement.replicate((direction, drift))
     unravel = ravel_pytree(params)[1]
     optimizer = plan.server_optimizer.build(plan.server_lr)
     step, moments = optimizer.update(unravel(-direction), state.optimizer, params)

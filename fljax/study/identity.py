@@ -24,10 +24,13 @@ from fljax.engine.simulation import Simulation
 _LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
 INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))  # Where other code than yours is.
 _ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": "", "precision": "float32"}
-_ADDED_ARGUMENTS = {
-    "all_targets": "inverter=neural_cleanse",
-    "lin": "inverter=neural_cleanse, variant='once', budget=1.0, epochs=10, batch_size=64, "
-    "lr=0.01, short_steps=50",
+_ADDED_ARGUMENTS = {  # Release by release.
+    "all_targets": ["inverter=neural_cleanse"],
+    "lin": [
+        "inverter=neural_cleanse, variant='once', budget=1.0, epochs=10, batch_size=64, lr=0.01, "
+        "short_steps=50",
+        "score='loss_change'",
+    ],
 }
 
 
@@ -63,10 +66,9 @@ def differences(stored: Mapping[str, str], identity: Mapping[str, str]) -> list[
 def upgraded(stored: Mapping[str, str]) -> dict[str, str]:
     """Adds the settings that did not exist yet, with the values that do what was done then."""
     identity = _ADDED_FIELDS | dict(stored)
-    defense = str(identity.get("defense"))
-    added = _ADDED_ARGUMENTS.get(defense.partition("(")[0])
-    if added and f"{added.partition('=')[0]}=" not in defense:
-        identity["defense"] = f"{defense.removesuffix(')')}, {added})"
+    for added in _ADDED_ARGUMENTS.get(str(identity.get("defense")).partition("(")[0], []):
+        if f"{added.partition('=')[0]}=" not in identity["defense"]:
+            identity["defense"] = f"{identity['defense'].removesuffix(')')}, {added})"
     return identity
 
 

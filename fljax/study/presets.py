@@ -17,6 +17,24 @@ _BACKDOOR_BY_DATA: dict[str, Fields] = {
     },
 }
 
+# FLIP's paper has one honest client and one attacker. The other values are ours.
+_LOGISTIC: Fields = {
+    "data": "mnist",
+    "model": "logistic",
+    "partition": "iid",
+    "clients": 2,
+    "clients_per_round": 2,
+    "attackers": 1,
+    "pretrain_rounds": 50,
+    "batch_size": 100,
+    "client_lr": 0.001,
+    "momentum": 0.0,
+    "weight_decay": 0.0,
+    "attack": "badnets(target=0, poison=0.2, epochs=1, lr=0.001, momentum=0, weight_decay=0)",
+    "threshold": 0.3,
+    "extra_thresholds": (0.0,),
+}
+
 # The optimiser, the weighting and the splits are ours.
 _OBLIVION: Fields = {
     "clients_per_round": 30,
@@ -69,6 +87,8 @@ PRESETS: dict[str, Fields] = {
         for data in _BACKDOOR_BY_DATA
         for schedule in ("single_shot", "continuous")
     },
+    "flip_logistic_single_shot": _LOGISTIC | {"schedule": "single_shot(start=1)", "rounds": 1},
+    "flip_logistic_continuous": _LOGISTIC | {"rounds": 20},
     **{
         f"oblivion_{data}": {"data": data} | _OBLIVION | fields
         for data, fields in _OBLIVION_BY_DATA.items()

@@ -1,0 +1,1 @@
+"""Scripts that make the manual's tables. Run one as `python -m experiments.NAME`."""
