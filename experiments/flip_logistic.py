@@ -88,17 +88,9 @@ class Logistic(script.Table):
                         accuracy * means.samples["clean"],
                         success * means.samples["backdoor"],
                     )
-                    rates.append(
-                        [
-                            f"{name} ({size}, {tables.seeds(part)})",
-                            row,
-                            "? / about 5" * (row == "FLIP"),
-                        ]
-                        + [
-                            tables.figures(part, row, *results.RATES),
-                            *(f"{x:,.0f}" for x in counts),
-                        ]
-                    )
+                    attack = f"{name} ({size}, {tables.seeds(part)})"
+                    ours = tables.figures(part, row, *results.RATES), *(f"{x:,.0f}" for x in counts)
+                    rates.append([attack, row, "? / about 5" * (row == "FLIP"), *ours])
                 for kind, x in means.iterrows():
                     figures = (f"{x[key]:,.0f}" for key in ("convex", "change", "rejections"))
                     bound = f"at {'most' if kind == 'clean' else 'least'} {x.bound:,.0f}"

@@ -12,7 +12,6 @@ _PUBLISHED = {  # MNIST, Fashion-MNIST and CIFAR-10.
     "Clip and perturb": ("95.73 / 58.08", "67.77 / 25.43", "62.51 / 63.97 †"),
     "FLAME": ("98.08 / 0.31", "77.23 / 17.81", "77.44 / 81.60"),
     "Lin et al.": ("96.67 / 1.53", "78.88 / 15.21", "70.54 / 22.03"),
-    "Lin et al., read literally": ("", "", ""),
 }
 TABLE = Backdoors("lin", "continuous", _PUBLISHED)
 

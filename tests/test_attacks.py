@@ -18,6 +18,8 @@ RNG = np.random.default_rng(3)
 POOL = (RNG.normal(size=(8, 30)) + RNG.normal(size=30)).astype(np.float32)
 MEAN, STD = POOL.mean(0, dtype=float), POOL.std(0, ddof=1, dtype=float)
 DIAMETER = plain.squared_distances(POOL.astype(float)).max() ** 0.5
+WORKED = {"importance": "updates", "epsilon": 0.5, "high": 1.5, "low": 0.5}
+WORKED |= {"beta_few": 0.9, "beta_many": 0.5, "xi_few": 0.5, "xi_many": 0.1}
 
 
 def released_search(holds, trial=50.0, trials=23):
@@ -50,7 +52,7 @@ def test_the_closed_form_is_what_the_released_search_finds(name, kind):
     assert_close(update, MEAN + gamma * direction, 5e-5)
 
     # OBLIVION's second round moves the centre and reweights the direction.
-    oblivion = get(Oblivion(attack, importance_map=np.arange(30), xi_many=0))
+    oblivion = get(Oblivion(attack, importance_map=np.arange(30), **WORKED | {"xi_many": 0}))
     update = oblivion(POOL, state=oblivion.step(POOL + 0.3)[1])
     direction = np.repeat([0.5, 1.5], 15) * perturbation(kind, centre := MEAN + 0.15)
     gamma = released_search(lambda trial: within(name, centre + trial * direction))
@@ -86,7 +88,7 @@ def test_oblivion_reproduces_the_worked_example():
     ]
     state = None
     for (pool, important, gamma), expected in zip(rounds, sent, strict=True):
-        update, state = get("oblivion(kappa=3)").step(pool, state=state)
+        update, state = get(Oblivion(kappa=3, **WORKED)).step(pool, state=state)
         np.testing.assert_array_equal(state["important"], important)
         np.testing.assert_allclose([state["gamma"], *update], [gamma, *expected], atol=2e-6)
 
@@ -103,17 +105,28 @@ def test_oblivion_without_its_parts_is_its_base(base):
 
 def test_each_part_of_oblivion_works_alone():
     earlier = POOL[::2] + 0.2
-    update, _ = two_rounds("oblivion(lie(z=1), smooth=False, epsilon=0.2, high=3, low=0)")
+    update, _ = two_rounds(
+        "oblivion(lie(z=1), smooth=False, importance=updates, epsilon=0.2, high=3, low=0)"
+    )
     top = np.argsort(np.argsort(np.square([*earlier, *POOL]).sum(0))) >= 24
     assert_close(update, MEAN + 3 * top * STD)
-    update, _ = two_rounds("oblivion(lie(z=1), prioritize=False)")
+    update, _ = two_rounds("oblivion(lie(z=1), prioritize=False, beta_many=0.5, xi_many=0.1)")
     first = earlier.mean(0) + earlier.std(0, ddof=1)
     assert_close(update, 0.1 * first + 0.9 * ((earlier.mean(0) + MEAN) / 2 + STD))
 
 
+@pytest.mark.parametrize(
+    ("base", "heading"), [("lie(z=1)", STD), ("lie(z=-1)", -STD), ("min_sum", -MEAN)]
+)
+def test_oblivion_ranks_by_the_progress_that_its_base_undoes(base, heading):
+    scores = -MEAN * heading / np.square(POOL).sum(0)
+    important = get(f"oblivion({base})").step(POOL)[1]["important"]
+    np.testing.assert_array_equal(important, scores >= np.sort(scores)[-9])
+
+
 def test_oblivion_can_rank_by_saliency_and_keep_a_ranking():
     model = np.geomspace(1, 1e6, 30) * (-1) ** np.arange(30)
-    _, state = get("oblivion(importance=saliency)").step(POOL, global_model=model)
+    _, state = get("oblivion(importance=saliency, epsilon=0.5)").step(POOL, global_model=model)
     scores = np.square(POOL).sum(0) * model**2
     np.testing.assert_array_equal(state["important"], scores > np.median(scores))
     first = get("oblivion").step(POOL[::2] + 0.2)[1]["important"]
@@ -126,7 +139,7 @@ def test_oblivion_smooths_more_in_rounds_with_fewer_attackers_than_expected(tiny
     attacked = metrics.query("attackers > 0")
     assert set(metrics["attackers"]) == {0, 1, 2}  # 1.25 are expected.
     assert metrics.query("attackers == 0")["attack.gamma"].isna().all()
-    assert_close(attacked["attack.beta"], [0, *np.where(attacked["attackers"][1:] < 2, 0.9, 0.5)])
+    assert_close(attacked["attack.beta"], [0, *np.where(attacked["attackers"][1:] < 2, 0.85, 0.7)])
 
 
 def test_importance_from_data_is_that_of_softmax_regression(tiny):

@@ -46,7 +46,8 @@ def test_lin_adds_stamped_copies_of_the_classes_that_it_has(digits, counts, chan
             return super().loss(client, logits, batch, params)
 
     visitor = client(digits, counts, jnp.array([3, 5]))
-    Watched(**{"epsilon": 0.0, "max_size": 1, "client_steps": 60, **changes}).train(visitor)
+    settings = {"epsilon": 0.0, "max_size": 1, "client_steps": 60, **changes}
+    Watched(variant="once", **settings).suited_to(None).train(visitor)
     jax.effects_barrier()
     (batch,) = seen
     inputs, labels = np.asarray(batch.inputs[batch.mask]), np.asarray(batch.labels[batch.mask])
@@ -63,7 +64,25 @@ def test_lin_adds_stamped_copies_of_the_classes_that_it_has(digits, counts, chan
 def test_lin_sends_the_pair_with_the_largest_sum_of_scores():
     scores = np.zeros((4, 4), "f")
     scores[0, 1], scores[3, 2], scores[2, 3], scores[1, 1] = 0.9, 0.5, 0.5, 5
-    assert Lin().message(KEY, LinState(jnp.asarray(scores), None)).tolist() == [2, 3]
+    assert Lin(score="loss_change").message(KEY, LinState(scores, None)).tolist() == [2, 3]
+
+
+def test_lin_per_pixel_sends_the_best_target_and_draws_the_source_by_its_score():
+    scores = jnp.array([[0, 0, 1, 0], [3, 9, 0, 0], [0, 0, 0, 0], [0, 0, 3, 0]], float)
+    send = jax.vmap(lambda key: Lin(score="per_pixel").message(key, LinState(scores, None)))
+    sources, targets = np.asarray(send(jax.random.split(KEY, 2000))).T
+    assert (targets == 2).all()
+    np.testing.assert_allclose(np.bincount(sources) / 2000, [0.25, 0, 0, 0.75], atol=0.03)
+
+
+def test_lin_calibrated_is_once_with_more_epochs_and_scores_per_pixel(tiny):
+    shared = {"server_steps": 60, "client_steps": 5, "max_size": 1, "max_images": 8, "stamped": 1.0}
+    _, before, ours, _ = first_round(tiny(defense=Lin(epochs=3, **shared)))
+    literal = Lin(variant="once", score="per_pixel", **shared)
+    expected = first_round(tiny(defense=literal, local_epochs=3))[2]
+    np.testing.assert_allclose(flat(ours.params), flat(expected.params), atol=1e-6)
+    scores, found = jax.device_get(ours.defense)
+    assert 0.5 < (scores * found.size).max() <= 1 and (scores != before.defense.scores).any(0).all()
 
 
 def test_lin_explores_with_probability_epsilon():
@@ -74,11 +93,13 @@ def test_lin_explores_with_probability_epsilon():
 
 
 def test_lin_scores_every_class_first_and_then_only_the_pair(tiny):
-    _, before, after, _ = first_round(tiny(defense=Lin(server_steps=40, client_steps=2)))
+    _, before, after, _ = first_round(
+        tiny(defense=Lin(variant="once", server_steps=40, client_steps=2))
+    )
     first, second = np.asarray(before.defense.scores), np.asarray(after.defense.scores)
     assert (first > 0).any(axis=0).all() and first.max() <= 1
     changed = np.flatnonzero((first != second).any(axis=0))
-    assert changed.tolist() == Lin().message(KEY, before.defense).tolist()
+    assert changed.tolist() == Lin(score="loss_change").message(KEY, before.defense).tolist()
 
 
 def known_triggers(sizes):

@@ -138,7 +138,7 @@ def test_the_control_trains_the_same_way_on_clean_batches(seen):
 def test_lin_per_batch_stamps_the_classes_that_each_batch_has(seen, counts, copies):
     lin = Lin(0.0, variant="per_batch", epochs=3, batch_size=16, client_steps=40, max_size=1)
     visitor = dataclasses.replace(client(counts), message=jnp.array([0, 2]))
-    local, _ = lin.train(visitor)
+    local, _ = lin.suited_to(SETUP).train(visitor)
     jax.effects_barrier()
     assert len(seen["stamps"]) == 3 and (flat(local) != flat(visitor.weights)).all()
     for x, y, stamped in (real_rows(*pair) for pair in seen["stamps"]):

@@ -278,7 +278,8 @@ def test_bfloat16_is_close_to_float32_and_keeps_weights_in_float32(tiny, digits,
 
 def test_deterministic_sets_the_flag_before_jax_starts_and_is_refused_after(tiny, as_if_on_a_gpu):
     program = (
-        "import os, fljax; fljax.Simulation(fljax.Experiment(model='logistic'), deterministic=True);"
+        "import os, fljax; experiment = fljax.Experiment(model='logistic');"
+        "fljax.Simulation(experiment, deterministic=True);"
         "print(os.environ['XLA_FLAGS'])"
     )
     flags = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout

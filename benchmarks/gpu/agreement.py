@@ -11,7 +11,13 @@ from jax.flatten_util import ravel_pytree
 import fljax
 
 _TOLERANCE = 1e-3  # Of the length of the model's whole move.
-_COMMON = {"clients": 40, "clients_per_round": 9, "attackers": 2, "rounds": 3, "client_lr": 0.01}
+_COMMON: dict[str, Any] = {
+    "clients": 40,
+    "clients_per_round": 9,
+    "attackers": 2,
+    "rounds": 3,
+    "client_lr": 0.01,
+}
 # Between them they use every kernel. Inversions are short, as rounding soon sends them apart.
 _CASES: list[dict[str, Any]] = [
     {"model": "logistic", "attack": "dba(epochs=1)", "defense": "all_targets(steps=2)"},

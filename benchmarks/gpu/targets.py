@@ -53,7 +53,8 @@ def time_all(peer: common.Peer, *, small: bool) -> None:
         )
 
     print(
-        f"\nA round. PyTorch trains {_PEER_CLIENTS} clients at most, or a part of FLIP's steps; its time is scaled up."
+        f"\nA round. PyTorch trains {_PEER_CLIENTS} clients at most, or a part of FLIP's steps; "
+        "its time is scaled up."
     )
     rows, each = (_SMALL_ROWS, 100) if small else (_ROWS, 600)
     for model in dict.fromkeys(row[0] for row in rows):

@@ -1,4 +1,4 @@
-"""The fields that each row of a table sets. Tables on one preset share their runs by these names."""
+"""The fields that each row sets. Tables on one preset share their runs by these names."""
 
 import itertools
 
@@ -74,7 +74,6 @@ def _backdoor(preset: str, size: Size) -> dict[str, Fields]:
     adaptive = f"flip_adaptive(base={attack}{', steps=2' * (size == 'tiny')})"
     return _BASELINES | {
         "Lin et al.": {"defense": f"lin({lin})"},
-        "Lin et al., read literally": {"defense": f"lin(variant='once', {lin})"},
         "FLIP": {"defense": f"flip({flip})"},
         "FLIP as released": {"defense": f"flip(variant='released', {flip})"},
         "FLIP with ABS": {"defense": f"flip(inverter=abs, {flip})"},

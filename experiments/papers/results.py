@@ -25,7 +25,7 @@ def of_sweep(folder: Path, preset: str, size: Size) -> pd.DataFrame:
             WINDOW * (run["status"] == "finished")
         )
         run |= {f"{name}@0": last.get(f"{name}@0.0", last[name]).mean() for name in RATES}
-        records.append(run | {"flags": " ".join(_flags(known[run["row"]]))})
+        records.append(run | {"flags": " ".join(as_flags(known[run["row"]]))})
     table = pd.DataFrame(records, columns=["row", "seed", "status", *_FIGURES, "flags"])
     return table.assign(preset=preset, size=size)
 
@@ -36,7 +36,7 @@ def keep(table: pd.DataFrame, preset: str, size: Size) -> None:
     merged = pd.concat([*([pd.read_csv(file)] if file.exists() else []), table])
     merged = merged.drop(columns=["preset", "size"]).drop_duplicates(["row", "seed"], keep="last")
     merged.sort_values(["row", "seed"]).to_csv(file, index=False, float_format="%.5f")
-    file.with_suffix(".flags").write_text("\n".join(_flags(settings.fields(preset, size))) + "\n")
+    file.with_suffix(".flags").write_text("\n".join(as_flags(settings.fields(preset, size))) + "\n")
 
 
 def keep_bounds(table: pd.DataFrame, size: Size) -> None:
@@ -52,5 +52,5 @@ def kept() -> pd.DataFrame:
     return pd.concat(tables)
 
 
-def _flags(fields: Fields) -> list[str]:
+def as_flags(fields: Fields) -> list[str]:
     return [f"--{name}={write_value(value)}" for name, value in fields.items()]

@@ -54,7 +54,7 @@ def finish(
     weights: jax.Array,
     model: jax.Array,
 ) -> tuple[Aggregate, Any]:
-    """`rule.apply`, given the flat sum of the terms, each client's weight and the global parameters.
+    """`rule.apply`, given the terms' flat sum, the clients' weights and the global parameters.
 
     The rule gets their mean as its only row. That is within the radius already, so the rule adds
     just what it does after averaging, such as noise.

@@ -21,7 +21,7 @@ from fljax.values import Share, require
 _GRID = 2 ** np.array([-2.5, -1, 0.5, 2, 5], np.float32)
 _STEPS = 2 ** np.array([3 / 4, 3 / 8, 3 / 16], np.float32)
 _DIRECTIONS = 4
-_ROUNDING = 1e-4
+_ROUNDING = 1e-4  # Beyond a clipping bound many candidates tie, and the first is taken.
 
 
 class Adaptive(PoolAttack, name="adaptive"):
@@ -74,7 +74,6 @@ def _search(
         (strengths, least), (value, is_factor) = best, step
         trials = value * jnp.where(is_factor, strengths, 1)
         made = jax.lax.map(measure, (jnp.arange(_DIRECTIONS), trials), batch_size=at_once)
-        # Beyond a clipping bound all strengths do the same, and rounding must not choose.
         better = made + _ROUNDING * jnp.abs(made) < least
         return (jnp.where(better, trials, strengths), jnp.where(better, made, least)), None
 
@@ -84,4 +83,5 @@ def _search(
     (strengths, least), _ = jax.lax.scan(
         try_next, start, (values, np.arange(len(values)) >= len(_GRID))
     )
-    return jnp.argmin(least), strengths[jnp.argmin(least)]
+    best = jnp.argmax(least <= least.min() + _ROUNDING * jnp.abs(least.min()))
+    return best, strengths[best]

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from fljax import spelling
 from fljax.components import Setup
 from fljax.defenses.base import Defense, Server, check_can_invert
 from fljax.defenses.hardening import Hardening, Outcome, Task, findings_of
@@ -29,7 +30,6 @@ from fljax.training import Batch, Client, Recipe
 from fljax.training.local import shuffled
 from fljax.values import BatchSize, Count, Index, Portion, Positive, Share, require
 
-
 _LITERAL: dict[str, Any] = {
     "server_steps": 400,
     "max_images": 64,
@@ -42,6 +42,16 @@ _CALIBRATED: dict[str, Any] = {
     "stamped": 1.0,
     "score": "per_pixel",
 }
+_STORED_IN_0_1_0 = [
+    "epsilon",
+    "server_steps",
+    "client_steps",
+    "min_success",
+    "enough",
+    "max_images",
+    "stamped",
+    "max_size",
+]
 _OF_PER_BATCH = ("budget", "batch_size", "lr", "short_steps")
 _UNUSED = {"calibrated": _OF_PER_BATCH, "once": (*_OF_PER_BATCH, "epochs"), "per_batch": ()}
 # The loss change is near 1 for every search that succeeds, so `per_pixel` rests on the triggers'
@@ -88,6 +98,12 @@ class Lin(Defense, name="lin"):
     short_steps: Count = 50
     score: Literal["per_pixel", "loss_change"] | None = None  # By which the server picks its pair.
 
+    @classmethod
+    def bind_call(cls, call: spelling.Call) -> dict[str, Any]:
+        # The `config.flags` of version 0.1.0 names exactly these, and means its only variant.
+        stored = {"variant": "once"} if list(call.kwargs) == _STORED_IN_0_1_0 else {}
+        return super().bind_call(call) | stored
+
     def suited_to(self, setup: Setup) -> Self:
         defaults = _CALIBRATED if self.variant == "calibrated" else _LITERAL
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
@@ -98,7 +114,7 @@ class Lin(Defense, name="lin"):
         for name in _UNUSED[self.variant]:
             require(
                 getattr(self, name) == getattr(Lin, name),
-                f"lin's {name} has no effect unless variant=per_batch.",
+                f"lin's {name} has no effect with variant={self.variant}. It is per_batch's.",
             )
 
     def init_server(self, key: jax.Array, server: Server) -> LinState:
