@@ -44,7 +44,6 @@ FLIP_BASELINES = (
     "FLTrust",
     "DnC",
 )
-_FLIP_BUDGET = {"full": 1.0, "reduced": 0.25, "tiny": 0.01}
 
 
 def cell(rule: str, base: str | None = None, part: str | None = None) -> str:
@@ -69,7 +68,8 @@ def _untargeted() -> dict[str, Fields]:
 
 def _backdoor(preset: str, size: Size) -> dict[str, Fields]:
     data, attack = (PRESETS[preset][name] for name in ("data", "attack"))
-    flip = f"constants='{data}', budget={_FLIP_BUDGET[size]}"
+    # Even the reduced setting keeps FLIP's whole budget, without which it hardly defends.
+    flip = f"constants='{data}'" + ", budget=0.01" * (size == "tiny")
     lin = "server_steps=2, client_steps=2" if size == "tiny" else ""
     adaptive = f"flip_adaptive(base={attack}{', steps=2' * (size == 'tiny')})"
     return _BASELINES | {

@@ -72,6 +72,11 @@ def upgraded(stored: Mapping[str, str]) -> dict[str, str]:
     return identity
 
 
+def for_naming(identity: Mapping[str, str]) -> dict[str, str]:
+    """Without the default precision, so that files that were stored before it keep their names."""
+    return {k: v for k, v in identity.items() if (k, v) != ("precision", "float32")}
+
+
 def folder_name(identity: Mapping[str, str], kinds: Sequence[str], mark: str) -> str:
     """The names of these components, and a hash of `mark`."""
     names = [re.split(r"[^\w.]", identity[kind])[0][-40:] or "own" for kind in kinds]
@@ -80,7 +85,7 @@ def folder_name(identity: Mapping[str, str], kinds: Sequence[str], mark: str) ->
 
 def default_folder(simulation: Simulation) -> Path:
     """A folder under `runs/` that no other experiment would choose."""
-    identity, rounds = identify(simulation), simulation.experiment.rounds
+    identity, rounds = for_naming(identify(simulation)), simulation.experiment.rounds
     return Path("runs", folder_name(identity, ("attack", "defense"), repr((identity, rounds))))
 
 

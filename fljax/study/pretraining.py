@@ -11,7 +11,7 @@ from fljax.engine import archive, hosts
 from fljax.engine.simulation import Pretrained, Simulation
 from fljax.models import Weights
 from fljax.study import files, interruption
-from fljax.study.identity import digest
+from fljax.study.identity import digest, for_naming
 from fljax.study.pace import Pace
 from fljax.study.progress import Progress
 from fljax.values import SettingError
@@ -25,7 +25,7 @@ _AFTERWARDS = (
 
 def file_for(identity: Mapping[str, str], folder: Path) -> Path:
     """Its name stands for all that the pre-trained model depends on."""
-    settings = {k: v for k, v in identity.items() if k not in _AFTERWARDS}
+    settings = {k: v for k, v in for_naming(identity).items() if k not in _AFTERWARDS}
     return folder / f"pretrained-{digest(json.dumps(settings, sort_keys=True))}.npz"
 
 
