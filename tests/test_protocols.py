@@ -167,12 +167,14 @@ def test_state_that_cannot_fit_is_refused_before_it_is_made(tiny):
         def init_client(self, setup):
             return jnp.zeros((10**6, 10**6))
 
-    with pytest.raises(ValueError, match=r"needs about 32000\.0 GB .* Lower clients\."):
+    with pytest.raises(ValueError, match=r"needs about 32000\.0 GB .* Lower clients:"):
         run(tiny(defense=Hoarder()))
 
 
 def test_the_round_has_no_host_callback_and_gathers_no_matrix_of_updates(tiny):
-    simulation, before, _, _ = first_round(tiny(attack="dba", clients_per_round=6))
+    simulation, before, _, _ = first_round(
+        tiny(attack="dba", aggregator="rfa", clients_per_round=6)
+    )
     lowered = run_round.lower(simulation.plan, simulation.federation, before)
     program = lowered.compile().as_text()
     assert "callback" not in lowered.as_text()

@@ -70,18 +70,18 @@ def test_more_rounds_continue_a_run_exactly(stateful, tmp_path):
     ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
 def test_a_signal_in_a_round_saves_that_round(stateful, tmp_path, monkeypatch, number, error):
-    step, handler = fljax.Simulation.step, signal.getsignal(number)
+    steps, handler = fljax.Simulation.steps, signal.getsignal(number)
 
-    def signalled(self, state, **options):
+    def signalled(self, state, most, **options):
         third = state.round == 2
-        result = step(self, state, **options)
+        result = steps(self, state, most, **options)
         if third:
             os.kill(os.getpid(), number)
         return result
 
     monkeypatch.setattr(pace, "_LEAST_SECONDS", 1000)
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(fljax.Simulation, "step", signalled)
+        patch.setattr(fljax.Simulation, "steps", signalled)
         run(stateful, out=tmp_path / "a")
     assert signal.getsignal(number) == handler
     stopped = fljax.load(tmp_path / "a")

@@ -92,12 +92,13 @@ def test_each_method_gives_one_round_on_1_3_and_4_devices_and_none_holds_all_upd
     assert not [s for s in shapes if width <= max(s) < width + 4 and np.prod(s) >= 11 * width]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
         {"aggregator": "median", "attack": "min_max"},
-        pytest.param({"aggregator": "multi_krum", "attack": "oblivion"}, marks=pytest.mark.slow),
-        pytest.param({"aggregator": "rfa", "attack": "adaptive"}, marks=pytest.mark.slow),
+        {"aggregator": "multi_krum", "attack": "oblivion"},
+        {"aggregator": "rfa", "attack": "adaptive"},
     ],
 )
 def test_update_memory_per_device_falls_as_devices_are_added(tiny, method):
@@ -212,6 +213,7 @@ def test_the_chunk_follows_free_memory_unless_runs_must_repeat(tiny, as_if_on_a_
     assert chunk(78 * 10**9, chunk_size=77) == 77
 
 
+@pytest.mark.slow
 def test_a_chunk_that_was_estimated_too_large_is_halved(tiny, as_if_on_a_gpu, monkeypatch):
     monkeypatch.setattr(memory, "chunk_size", lambda *_: 4)
     experiment = tiny(model="mlp", clients_per_round=4, eval_every=2)
@@ -250,6 +252,7 @@ def test_a_dispatch_ends_where_the_run_diverges(tiny, scale, monkeypatch):
     assert 3 <= many.summary["diverged_at"] == single.summary["diverged_at"] == many.state.round < 9
 
 
+@pytest.mark.slow
 def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request):
     experiment = tiny(
         model="lenet5", attack="dba(epochs=1)", defense="all_targets(steps=2)", rounds=2
@@ -263,7 +266,8 @@ def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request):
 
 
 @pytest.mark.parametrize(
-    "model", ["lenet5", Small(), pytest.param("resnet18", marks=pytest.mark.slow)], ids=str
+    "model",
+    [Small(), *(pytest.param(name, marks=pytest.mark.slow) for name in ("lenet5", "resnet18"))],
 )
 def test_bfloat16_is_close_to_float32_and_keeps_weights_in_float32(tiny, digits, model):
     small = [x[::6, 6:22, 6:22] if x.ndim > 1 else x[::6] for x in digits]
