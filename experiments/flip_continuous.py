@@ -6,7 +6,7 @@ from experiments.papers.methods import FLIP_BASELINES
 from experiments.papers.tables import UNKNOWN, Backdoors
 
 _CLAIMED = {  # MNIST, Fashion-MNIST and CIFAR-10. The table's own cells are not verified.
-    "No defence": 3 * ("? / > 83",),
+    "No defence": 3 * ("? / 3 to 20 above single-shot",),
     **dict.fromkeys(FLIP_BASELINES, UNKNOWN),
     "FLIP": ("about 2 less / about 2", "? / < 18", "about 71 / < 23"),
     "FLIP as released": UNKNOWN,
