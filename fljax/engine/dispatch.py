@@ -6,7 +6,6 @@ import time
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fljax.engine import hosts
@@ -14,7 +13,7 @@ from fljax.engine.federation import Federation
 from fljax.engine.plan import Plan
 from fljax.engine.round import Record, play_round
 from fljax.engine.state import State
-from fljax.kernels.rows import put_one, take
+from fljax.kernels.rows import put_one, take, zeros
 from fljax.models import Weights
 
 _SECONDS_AT_ONCE = 2.0  # Progress, saving and Ctrl-C wait for a dispatch to end.
@@ -71,7 +70,7 @@ def run_rounds(
         return done + 1, state, put_one(log, done, entry)
 
     most, like = plan.placement.rounds_at_once, jax.eval_shape(play, state)[1]
-    log = jax.tree.map(lambda x: jnp.zeros((most, *x.shape), x.dtype), like)
+    log = zeros(like, most)
     _, state, (records, snapshots) = jax.lax.while_loop(goes_on, advance, (0, state, log))
     return plan.placement.replicate((state, records, [take(snapshots, i) for i in range(most)]))
 
@@ -120,10 +119,8 @@ class Dispatcher:
     def _compile(self, state: State) -> None:
         """Halves a chunk that fljax chose until the program fits, and else refuses it."""
         program, arguments = self._call(state, 1)
-        memory, placement = (
-            program.lower(*arguments).compile().memory_analysis(),
-            self.plan.placement,
-        )
+        memory = program.lower(*arguments).compile().memory_analysis()
+        placement = self.plan.placement
         needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes if memory else 0
         if placement.may_shrink and placement.chunk_size > 1 and not placement.holds(needed):
             halved = dataclasses.replace(placement, chunk_size=placement.chunk_size // 2)

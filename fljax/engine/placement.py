@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fljax.engine import archive
 from fljax.engine import devices as hardware
-from fljax.kernels.rows import keep, padded, put, put_one, take
+from fljax.kernels.rows import keep, padded, put, put_one, take, zeros
 from fljax.values import require
 
 Program = Callable[[Any, Any], Any]
@@ -136,7 +136,7 @@ class Placement:
 
         def run_share(shared: Any, share: Any) -> Any:
             kinds, inputs = share
-            results = _zeros(like[0], ()), _zeros(like[1], (len(kinds),))
+            results = zeros(like[0]), zeros(like[1], len(kinds))
             for kind, role in enumerate(roles):
                 first, end = (kinds < kind).sum(), (kinds <= kind).sum()
                 size = min(self.chunk_size, len(kinds), role.most)
@@ -178,10 +178,6 @@ def _run_range(
         return total, put(results[1], jnp.where(places < end, places, share), rows)
 
     return jax.lax.fori_loop(0, -((first - end) // size), run_chunk, results)
-
-
-def _zeros(like: Any, leading: tuple[int, ...]) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), like)
 
 
 def _summed(rows: Any) -> Any:

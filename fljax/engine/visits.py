@@ -84,14 +84,10 @@ def train_clients(
     roles = [Role(_Briefing.defend, len(ids))]
     if plan.attack.changes_training and len(federation.attackers):
         roles.append(Role(_Briefing.attack, len(federation.attackers)))
-    key, visits = (
-        state.key_for(Purpose.CLIENT),
-        _Visit(ids, take(state.clients, ids), cohort.weights),
-    )
-    briefing, first = (
-        _Briefing(plan, federation, key, state.weights, message, state.attack),
-        take(visits, 0),
-    )
+    key = state.key_for(Purpose.CLIENT)
+    briefing = _Briefing(plan, federation, key, state.weights, message, state.attack)
+    visits = _Visit(ids, take(state.clients, ids), cohort.weights)
+    first = take(visits, 0)
     total, (sent, memories) = plan.placement.map_clients(
         roles,
         briefing,

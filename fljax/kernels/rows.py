@@ -8,6 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 
+def zeros(like: Any, *leading: int) -> Any:
+    """Zeros with each leaf's shape and type, behind these axes."""
+    return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), like)
+
+
 def take(rows: Any, index: Any) -> Any:
     """Indexes every leaf."""
     return jax.tree.map(lambda x: x[index], rows)
