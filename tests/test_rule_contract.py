@@ -152,3 +152,24 @@ def test_an_impossible_f_is_refused_before_training_with_the_largest_legal_one(c
     largest.check(Setup.without_model(5, 1))
     with pytest.raises(ValueError, match=f"largest legal f is {largest.f}"):
         get(dataclasses.replace(largest, f=largest.f + 1))(ROWS[:5])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        *("krum", "multi_krum", "bulyan", "bulyan(base=trimmed_mean)", "smea", "monna"),
+        *("dnc", "dnc(sub_dim=90, iters=1)"),
+    ],
+)
+def test_of_equal_rows_a_rule_takes_the_first(rule):
+    """Colluders send equal rows with different buffers, so rounding must not choose among them."""
+    rng, step = np.random.default_rng(0), get(rule).step
+    split = 0
+    for _ in range(150):
+        rows = rng.normal(size=(11, 203)).astype(np.float32)
+        twins = np.sort(rng.choice(11, 4, replace=False))
+        rows[twins] = rng.choice([0.1, 0.5, 1, 2]) * rows[twins[0]]
+        taken = np.asarray(step(rows)[0].accepted)[twins]
+        assert list(taken) == sorted(taken, reverse=True)
+        split += taken.any() and not taken.all()
+    assert split

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fljax.aggregators.base import Tolerant
 from fljax.aggregators.updates import Aggregate, Updates
 from fljax.kernels import ranks
-from fljax.kernels.geometry import covariance_gram, gram, ratio
+from fljax.kernels.geometry import covariance_gram, distances_of, gram, ratio
 from fljax.kernels.matrix import Matrix, matmul
 from fljax.values import Bounds, Count, Iterations
 
@@ -44,7 +44,8 @@ class DnC(Tolerant, name="dnc"):
         def inliers(rows: Matrix) -> jax.Array:
             products = gram(rows, updates.typical_row)
             _, scores = _top_direction(products, updates.normalized(updates.mask))
-            return ranks.lowest(scores, updates.mask, count)
+            chosen = ranks.lowest(scores, updates.mask, count)
+            return ranks.first_of_equals(chosen, updates.mask, distances_of(products))
 
         def repeat(key: jax.Array) -> jax.Array:
             return inliers(Matrix.of(updates.rows.columns(self._draw(key, updates.rows.width))))

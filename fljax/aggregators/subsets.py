@@ -12,7 +12,8 @@ import numpy as np
 from fljax.aggregators.base import Tolerant
 from fljax.aggregators.updates import Aggregate, Updates
 from fljax.components import Setup
-from fljax.kernels.geometry import covariance_gram, gram, ratio
+from fljax.kernels import ranks
+from fljax.kernels.geometry import covariance_gram, distances_of, gram, ratio
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.values import require
@@ -26,9 +27,9 @@ class _BestSubset(Tolerant):
 
     cost_exponent: ClassVar[int]  # Judging one subset takes n to this power.
 
-    @abc.abstractmethod
-    def relations(self, updates: Updates) -> jax.Array:
-        """What `spread` needs to know about each pair of rows, `[n, n]`."""
+    def relations(self, products: jax.Array) -> jax.Array:
+        """What `spread` needs to know about each pair of rows, given their Gram matrix."""
+        return products
 
     @abc.abstractmethod
     def spread(self, relations: jax.Array, subset: jax.Array) -> jax.Array:
@@ -51,7 +52,8 @@ class _BestSubset(Tolerant):
         )
 
     def aggregate(self, key: jax.Array, updates: Updates, f: jax.Array) -> Aggregate:
-        slots, relations = len(updates.mask), self.relations(updates)
+        products = gram(updates.rows, updates.typical_row)
+        slots, relations = len(updates.mask), self.relations(products)
         # A lower f in this round is met by leaving out masked rows too.
         listed = self.wanted(slots)
         size = updates.count - jnp.clip(f, listed - (slots - updates.count), listed)
@@ -66,7 +68,8 @@ class _BestSubset(Tolerant):
         choices = jnp.asarray(_combinations(slots, listed)[::-1])
         at_once = min(len(choices), self.at_once(slots))
         spreads = in_blocks(jax.vmap(judge), choices, size=at_once)
-        return updates.mean(without(choices[jnp.argmin(spreads)]))
+        chosen = without(choices[jnp.argmin(spreads)])
+        return updates.mean(ranks.first_of_equals(chosen, updates.mask, distances_of(products)))
 
 
 def _combinations(count: int, size: int) -> np.ndarray:
@@ -79,8 +82,8 @@ class MDA(_BestSubset, name="mda"):
 
     cost_exponent = 2
 
-    def relations(self, updates: Updates) -> jax.Array:
-        return updates.squared_distances()
+    def relations(self, products: jax.Array) -> jax.Array:
+        return distances_of(products)
 
     def spread(self, relations: jax.Array, subset: jax.Array) -> jax.Array:
         return jnp.where(subset[:, None] & subset, relations, 0).max()
@@ -94,9 +97,6 @@ class SMEA(_BestSubset, name="smea"):
     def at_once(self, count: int) -> int:
         # A batch of LAPACK calls waits for free threads, and host devices can hold all of them.
         return 1 if on_cpu() else super().at_once(count)
-
-    def relations(self, updates: Updates) -> jax.Array:
-        return gram(updates.rows, updates.typical_row)
 
     def spread(self, relations: jax.Array, subset: jax.Array) -> jax.Array:
         centred = covariance_gram(relations, ratio(subset, subset.sum()))

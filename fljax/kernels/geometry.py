@@ -44,7 +44,11 @@ def gram(rows: Matrix, centre: jax.Array | None = None) -> jax.Array:
 
 def squared_distances(rows: Matrix, centre: jax.Array) -> jax.Array:
     """`[n, n]`. Without a centre among the rows, their common part would swamp the differences."""
-    products = gram(rows, centre)
+    return distances_of(gram(rows, centre))
+
+
+def distances_of(products: jax.Array) -> jax.Array:
+    """The squared distances between the rows of this Gram matrix."""
     own = jnp.diagonal(products)
     return jnp.maximum(own[:, None] + own - 2 * products, 0)
 

@@ -26,6 +26,16 @@ def first_lowest(values: jax.Array, mask: jax.Array) -> jax.Array:
     return mask & (jnp.arange(len(values)) == jnp.argmin(jnp.where(mask, values, jnp.inf)))
 
 
+def first_of_equals(chosen: jax.Array, mask: jax.Array, distances: jax.Array) -> jax.Array:
+    """Moves a choice of rows to the first of those that are equal.
+
+    Scores that come from an eigenvalue routine differ by rounding even between equal rows.
+    """
+    first = ((distances == 0) & mask).argmax(axis=1)
+    equal = (first[:, None] == first) & mask
+    return mask & (jnp.tril(equal, -1).sum(axis=1) < (equal & chosen).sum(axis=1))
+
+
 def at_rank(values: jax.Array, mask: jax.Array, rank: Any) -> jax.Array:
     """The valid value of this rank, counted from 0, along the last axis."""
     return jnp.sort(jnp.where(mask, values, jnp.inf))[..., rank]
