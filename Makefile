@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses=4 --dist=loadfile
 UV := .tools/bin/uv
 
-.PHONY: install demo test test-slow lint lock benchmark benchmark-gpu
+.PHONY: install demo test test-slow lint lock reference benchmark benchmark-all benchmark-gpu
 
 # uv does nothing when the environment already matches the lock file.
 install: $(UV)
@@ -35,11 +35,17 @@ lint: install
 lock: $(UV)
 	$(UV) lock
 
+reference: install
+	$(BIN)/python docs/reference.py
+
 benchmark: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.local_training --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.inversion --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.rules --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.sweep --peer=.venv-torch/bin/python
+
+benchmark-all: install .venv-torch/peers
+	$(BIN)/python -m benchmarks.everything --peer=.venv-torch/bin/python
 
 # Without a GPU it runs scaled down.
 benchmark-gpu: install .venv-torch/peers
@@ -47,6 +53,6 @@ benchmark-gpu: install .venv-torch/peers
 
 .venv-torch/peers:
 	python3 -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy scipy
+	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy scipy pfl==0.6.0
 	.venv-torch/bin/pip install --quiet --no-deps byzfl==0.0.11 flwr==1.42.0
 	touch $@

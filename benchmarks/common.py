@@ -7,7 +7,8 @@ import platform
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +77,25 @@ def start_peer(module: str = "torch_peer") -> Iterator[Peer]:
         yield Peer(process, Path(folder))
 
 
-def describe(peer: Peer, peak_mb: int) -> str:
-    """The versions, the processor, and each side's peak memory."""
+def seconds(work: Callable[[], Any]) -> float:
+    """Until the arrays that it returns are ready."""
+    started = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - started
+
+
+def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     return (
-        f"jax {jax.__version__}, torch {peer.last['version']}, Python {platform.python_version()}, "
-        f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores. "
+        f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores, "
+        f"Python {platform.python_version()}, jax {jax.__version__}"
+    )
+
+
+def describe(peer: Peer, peak_mb: int) -> str:
+    """The versions, the processor, and each side's peak memory."""
+    return (
+        f"{machine()}, torch {peer.last['version']}. "
         f"Peak memory: fljax {peak_mb} MB, PyTorch {peer.last['peak_mb']} MB."
     )

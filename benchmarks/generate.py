@@ -2,9 +2,12 @@
 
 import json
 import os
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import h5py
 import numpy as np
 from absl import app, flags
 from PIL import Image
@@ -12,7 +15,7 @@ from PIL import Image
 _DISTINCT_IMAGES = 6000  # Further files are links to these.
 
 
-def _samples(count: int, shape: tuple[int, ...], classes: int, seed: int = 1) -> list[np.ndarray]:
+def samples(count: int, shape: tuple[int, ...], classes: int, seed: int = 1) -> list[np.ndarray]:
     """Values of 0 and 1, of which a fifth are drawn anew, and labels."""
     prototypes = np.random.default_rng(0).integers(0, 2, (classes, *shape), np.uint8)
     rng = np.random.default_rng(seed)
@@ -24,7 +27,7 @@ def purchase(path: Path, count: int) -> None:
     """No header; the label, from 1 to 100, and then 600 features."""
     with path.open("wb") as file:
         for start in range(0, count, 10_000):
-            features, labels = _samples(min(10_000, count - start), (600,), 100, seed=1 + start)
+            features, labels = samples(min(10_000, count - start), (600,), 100, seed=1 + start)
             text = np.full((len(labels), 1200), ord(","), np.uint8)
             text[:, 1::2] = features + ord("0")
             file.writelines(
@@ -36,19 +39,19 @@ def leaf(path: Path, count: int) -> None:
     """FEMNIST's, with 10 writers of 150 samples in a file."""
     for split, size in (("train", 135), ("test", 15)):
         (path / split).mkdir(parents=True)
-        inputs, labels = _samples(size, (784,), 62, seed=size)
+        inputs, labels = samples(size, (784,), 62, seed=size)
         labels[0] = 61
-        samples = json.dumps({"x": np.where(inputs, 1.0, 0.0).tolist(), "y": labels.tolist()})
+        content = json.dumps({"x": np.where(inputs, 1.0, 0.0).tolist(), "y": labels.tolist()})
         for number in range(-(-count // 1500)):
             users = [f"f{number}_{writer}" for writer in range(10)]
-            data = ", ".join(f'"{user}": {samples}' for user in users)
+            data = ", ".join(f'"{user}": {content}' for user in users)
             head = f'"users": {json.dumps(users)}, "num_samples": {[size] * 10}'
             (path / split / f"{number}.json").write_text(f'{{{head}, "user_data": {{{data}}}}}')
 
 
 def images(path: Path, count: int) -> None:
     """CIFAR-10's as JPEG files, of which a sixth are for testing."""
-    inputs, labels = _samples(min(count, _DISTINCT_IMAGES), (32, 32, 3), 10)
+    inputs, labels = samples(min(count, _DISTINCT_IMAGES), (32, 32, 3), 10)
     files: list[Path] = []
     for number in range(count):
         label = labels[number % len(labels)]
@@ -60,7 +63,57 @@ def images(path: Path, count: int) -> None:
             os.link(files[number % len(labels)], files[-1])
 
 
-KINDS = {"purchase": (purchase, 197_324), "leaf": (leaf, 38_593), "images": (images, 60_000)}
+def _splits(count: int, shape: tuple[int, ...], classes: int) -> Iterator[tuple[str, Any, Any]]:
+    for split, size in (("train", count - count // 7), ("test", count // 7)):
+        inputs, labels = samples(size, shape, classes, seed=size)
+        yield split, 255 * inputs, labels.astype(np.uint8)
+
+
+def idx(path: Path, count: int) -> None:
+    """MNIST's."""
+    path.mkdir(parents=True)
+    for split, *arrays in _splits(count, (28, 28), 10):
+        for name, array in zip(("images-idx3", "labels-idx1"), arrays, strict=True):
+            head = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            (path / f"{split}-{name}-ubyte").write_bytes(head + array.tobytes())
+
+
+def cifar(path: Path, count: int) -> None:
+    """CIFAR-10's binary batches."""
+    path.mkdir(parents=True)
+    for split, inputs, labels in _splits(count, (3072,), 10):
+        names = ["test_batch"] if split == "test" else [f"data_batch_{n}" for n in range(1, 6)]
+        parts = np.array_split(np.column_stack([labels, inputs]), len(names))
+        for name, part in zip(names, parts, strict=True):
+            part.tofile(path / f"{name}.bin")
+
+
+def npz(path: Path, count: int) -> None:
+    path.mkdir(parents=True)
+    for split, inputs, labels in _splits(count, (28, 28), 62):
+        np.savez(path / f"{split}.npz", x=inputs, y=labels)
+
+
+def hdf5(path: Path, count: int) -> None:
+    """TFF's federated EMNIST, with writers of about 150 samples."""
+    path.mkdir(parents=True)
+    for split, inputs, labels in _splits(count, (28, 28), 62):
+        with h5py.File(path / f"fed_emnist_{split}.h5", "w") as file:
+            for writer, rows in enumerate(np.array_split(range(len(labels)), -(-count // 150))):
+                file[f"examples/f{writer}/pixels"] = inputs[rows] / np.float32(255)
+                file[f"examples/f{writer}/label"] = labels[rows].astype(np.int32)
+
+
+# Each with its usual number of samples.
+KINDS = {
+    "purchase": (purchase, 197_324),
+    "leaf": (leaf, 38_593),
+    "images": (images, 60_000),
+    "idx": (idx, 70_000),
+    "cifar": (cifar, 60_000),
+    "npz": (npz, 70_000),
+    "hdf5": (hdf5, 38_593),
+}
 
 
 def main(_: Sequence[str]) -> None:

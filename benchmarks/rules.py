@@ -3,7 +3,6 @@
 import functools
 import resource
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +10,13 @@ import jax
 import numpy as np
 from absl import app, flags
 
-from benchmarks import common
+from benchmarks import common, limits
+from benchmarks.common import seconds
 from fljax import aggregators, attacks
 from fljax.attacks.base import PoolAttack
 
 SIZES = flags.DEFINE_list("sizes", "30x9236618,100x431080,1000x66126", "Clients × values.")
-POOLS = flags.DEFINE_list("pools", "6x9236618", "The same for Min-Max and Min-Sum.")
+POOLS = flags.DEFINE_list("pools", "6x9236618", "The same for the attacks.")
 METHODS = flags.DEFINE_list("methods", None, "Only these.")
 ALONE = flags.DEFINE_string("alone", "30x9236618", "Where every method runs, with no peer.")
 PEER_SECONDS = flags.DEFINE_float(
@@ -37,10 +37,19 @@ RULES = {
     "nnm": "nnm(f={f})",
     "monna": "monna(f={f})",
     "centered_clip": "centered_clip(tau=10)",
+    "arc": "arc(f={f})",
 }
+ATTACKS = {"min_max": "min_max", "min_sum": "min_sum", "ipm": "ipm(epsilon=2)"}
 _MOST_FLOWER_ROWS = 100  # Its Bulyan takes n³ Python steps.
 _CHECKED_COLUMNS = 20_000
-_ARGUMENTS = {"robust_lr": "(theta=4)", "smea": "(f=3)", "chain": "(arc, bucketing, median)"}
+
+
+def every_rule(count: int) -> list[str]:
+    """Spellings for this many updates. Trying all subsets is possible only for a small f."""
+    few = f"(f={3 if 10 <= count <= 30 else 1})"
+    arguments = {"robust_lr": "(theta=4)", "chain": "(arc, bucketing, median)", "mda": few}
+    arguments |= {"smea": few if count <= 100 else "(f=0)"}
+    return [name + arguments.get(name, "") for name in aggregators.Aggregator.named]
 
 
 def updates(size: str) -> np.ndarray:
@@ -53,12 +62,6 @@ def updates(size: str) -> np.ndarray:
     return rows * np.float32(1 / width**0.5)
 
 
-def seconds(work: Callable[[], Any]) -> float:
-    started = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - started
-
-
 def extra_memory(call: Callable[[Any], Any], rows: jax.Array) -> float:
     """What the program allocates beside its input and its output, as a share of the input."""
     analysis: Any = jax.jit(call).lower(rows).compile().memory_analysis()
@@ -67,14 +70,14 @@ def extra_memory(call: Callable[[Any], Any], rows: jax.Array) -> float:
 
 def compare(peer: common.Peer, name: str, call: Any, rows: np.ndarray, on_device: Any) -> None:
     count, width = rows.shape
-    ask = functools.partial(peer.ask, "apply", method=name, f=count // 5)
+    ask = functools.partial(peer.ask, "apply", method=name, f=count // 5, warm_up=rows.size < 1e7)
     # ByzFL's NNM gathers n − f rows for each row.
     fits = int(PEER_GB.value * 1e9 / (4 * count**2)) if name == "nnm" else width
     few = min(_CHECKED_COLUMNS, width, fits)
     trial = ask(columns=few)
     error = np.abs(np.asarray(call(rows[:, :few]))[..., :50] - trial["check"]).max()
     # The peer's bisection ends within 2e-5 of γ, along a direction of length 1.
-    allowed = 2e-4 * np.abs(trial["check"]).max() + (name not in RULES) * 2e-5 * 4 / few**0.5
+    allowed = 2e-4 * np.abs(trial["check"]).max() + name.startswith("min_") * 2e-5 * 4 / few**0.5
     assert error < allowed, f"{name} differs from the peer by {error}"
     columns = min(width, fits, int(few * PEER_SECONDS.value / trial["seconds"]))
 
@@ -86,7 +89,7 @@ def compare(peer: common.Peer, name: str, call: Any, rows: np.ndarray, on_device
     fast, copied, slow = map(statistics.median, (ours, from_numpy, theirs))
     scaled = f" (scaled from {columns:,} columns)" if columns < width else ""
     print(
-        f"  {name:14}{1e3 * fast:8.1f} ms, peer {1e3 * slow:9.0f} ms, {slow / fast:6.1f}×; "
+        f"  {name:14}{1e3 * fast:8.2f} ms, peer {1e3 * slow:9.2f} ms, {slow / fast:6.1f}×; "
         f"from NumPy {slow / copied:6.1f}×; first call {first:.1f} s{scaled}",
         flush=True,
     )
@@ -103,10 +106,10 @@ def beside_peers(peer: common.Peer, size: str, get: Any, spellings: dict[str, st
             compare(peer, name, call, rows, on_device)
 
 
-def alone(size: str) -> None:
+def alone(size: str, bandwidth: float) -> None:
+    """Every rule and attack, beside one pass over its input at this many bytes a second."""
     rows = jax.block_until_ready(jax.device_put(updates(size)))
-    rules = [name + _ARGUMENTS.get(name, "") for name in aggregators.Aggregator.named]
-    rules += ["multi_krum(iterative=True)", "bulyan(base=trimmed_mean)"]
+    rules = [*every_rule(len(rows)), "multi_krum(iterative=True)", "bulyan(base=trimmed_mean)"]
     calls: dict[str, Any] = {
         rule: functools.partial(aggregators.get(rule), root=rows[0], global_model=rows[1])
         for rule in rules
@@ -116,21 +119,25 @@ def alone(size: str) -> None:
         attack: Any = cls(knowledge="honest") if issubclass(cls, PoolAttack) else cls()
         if attack.crafts:
             calls[f"attack {name}"] = functools.partial(attacks.get(attack), rule="median")
-    print(f"{size}, alone: the time, and the extra memory as a share of the input.")
+    print(f"{size}, alone: the first call; later ones; as passes over the input; extra memory.")
     for name, call in calls.items():
         times = [seconds(functools.partial(call, rows)) for _ in range(1 + common.REPEATS.value)]
-        time_ms, memory = 1e3 * statistics.median(times[1:]), extra_memory(call, rows)
-        print(f"  {name:34}{time_ms:8.0f} ms {memory:6.2f}", flush=True)
+        warm, memory = statistics.median(times[1:]), extra_memory(call, rows)
+        passes = warm * bandwidth / rows.nbytes
+        print(
+            f"  {name:34}{times[0]:5.1f} s{1e3 * warm:9.2f} ms{passes:7.1f}{memory:7.2f}",
+            flush=True,
+        )
 
 
 def main(_: Sequence[str]) -> None:
     if ALONE.value:
-        alone(ALONE.value)
+        alone(ALONE.value, limits.bandwidth())
     with common.start_peer("rules_peer") as peer:
         for size in SIZES.value:
             beside_peers(peer, size, aggregators.get, RULES)
         for size in POOLS.value:
-            beside_peers(peer, size, attacks.get, {"min_max": "min_max", "min_sum": "min_sum"})
+            beside_peers(peer, size, attacks.get, ATTACKS)
         if peer.last:
             print(common.describe(peer, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024))
 

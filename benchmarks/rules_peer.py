@@ -49,6 +49,7 @@ def bisection(rows: Any, f: int, *, reduce: Any, choose: Any) -> Any:
 
 
 BYZFL, FLOWER = _import_byzfl(), _import_flower()
+_ATTACKS: Any = importlib.import_module("byzfl.attacks")
 METHODS: dict[str, Callable[[Any, int], Any]] = {
     "fedavg": lambda rows, f: BYZFL.Average()(rows),
     "median": lambda rows, f: BYZFL.Median()(rows),
@@ -61,6 +62,8 @@ METHODS: dict[str, Callable[[Any, int], Any]] = {
     "nnm": lambda rows, f: BYZFL.NNM(f)(rows),
     "monna": lambda rows, f: BYZFL.MoNNA(f)(rows),
     "centered_clip": lambda rows, f: BYZFL.CenteredClipping(tau=10.0)(rows),
+    "arc": lambda rows, f: BYZFL.ARC(f)(rows),
+    "ipm": lambda rows, f: _ATTACKS.InnerProductManipulation(tau=2.0)(rows),
     "min_max": functools.partial(bisection, reduce=torch.amax, choose=torch.max),
     "min_sum": functools.partial(bisection, reduce=torch.sum, choose=torch.min),
 }

@@ -50,6 +50,8 @@ def build(name: str, classes: int, features: int) -> Any:
         layers = [*_conv_pool(1, 6, 2), *_conv_pool(6, 16), *_dense([400, 120, 84, classes], relu)]
     elif name == "mlp":
         layers = _dense([features, 1024, 512, 256, classes], nn.Tanh())
+    elif name == "logistic":
+        layers = _dense([features, classes], relu)
     elif name == "resnet18":
         widths = [32, 32, 32, 64, 64, 128, 128, 256, 256]
         blocks = itertools.starmap(_Block, itertools.pairwise(widths))

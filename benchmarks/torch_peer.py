@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import serving, torch_models
 
@@ -19,19 +20,30 @@ def network(job: Any, request: Any) -> Any:
     return model.to(request["device"], memory_format=LAYOUTS[request["layout"]])
 
 
-def train(job: Any, request: Any) -> Callable[[], float]:
-    """FedAvg rounds over the given clients. The work returns the last update's norm."""
-    layout = LAYOUTS[request["layout"]]
-    model, size = network(job, request), request["batch_size"]
+def tensors(job: Any, request: Any) -> tuple[Any, Any, Any, Any]:
+    """The inputs, their labels, each client's rows of them, and the layout for a batch."""
     images, labels, rows = (
         torch.from_numpy(job[key]).to(request["device"]) for key in ("images", "labels", "rows")
     )
-    if images.ndim == 4:
-        images = (images / 255).permute(0, 3, 1, 2).contiguous()
-    else:
-        layout = torch.contiguous_format
-    labels, rows = labels.long(), rows.long()
-    shares, params = rows.split(job["sizes"].tolist()), list(model.parameters())
+    shares = rows.long().split(job["sizes"].tolist())
+    if images.ndim < 4:
+        return images, labels.long(), shares, torch.contiguous_format
+    images = (images / 255).permute(0, 3, 1, 2).contiguous()
+    return images, labels.long(), shares, LAYOUTS[request["layout"]]
+
+
+def operations(job: Any, request: Any) -> Callable[[], float]:
+    """The work returns the FLOP of training on one sample, with convolutions taken directly."""
+    model, (images, *_) = network(job, request), tensors(job, request)
+    with FlopCounterMode(display=False) as counter:
+        model(images[:2]).sum().backward()
+    return lambda: counter.get_total_flops() / 2
+
+
+def train(job: Any, request: Any) -> Callable[[], float]:
+    """FedAvg rounds over the given clients. The work returns the last update's norm."""
+    model, size = network(job, request), request["batch_size"]
+    (images, labels, shares, layout), params = tensors(job, request), list(model.parameters())
 
     def visit(start: list[Any], mine: Any) -> None:
         with torch.no_grad():
@@ -122,4 +134,6 @@ def invert(
 
 
 if __name__ == "__main__":
-    serving.serve({"train": train, "invert": invert, "invert_each": invert_each})
+    serving.serve(
+        {"train": train, "invert": invert, "invert_each": invert_each, "operations": operations}
+    )

@@ -84,12 +84,18 @@ class Component:
         else:
             call = spelling.Call(getattr(value, "__name__", type(value).__name__))
         if isinstance(value, type) and issubclass(value, cls):
+            value = value.class_for(call)
             value = construct(value, value.bind_call(call))
         else:
             require(
                 not (call.args or call.kwargs), f"{call.name} takes no arguments as {cls.kind}."
             )
         return _conformed(value if isinstance(value, cls) else cls.adapt(value), call.name)
+
+    @classmethod
+    def class_for(cls, call: spelling.Call) -> type["Component"]:
+        """The class that a spelling with this one's name means."""
+        return cls
 
     @classmethod
     def bind_call(cls, call: spelling.Call) -> dict[str, Any]:

@@ -16,7 +16,8 @@ QUICK = {
     "chain": "(nnm, median)",
     "flip": "(budget=0.01, epochs=2, batch_size=8)",
     "lin": "(server_steps=3, client_steps=3)",
-    "all_targets": "(steps=3)",
+    "all_targets": "(steps=2, repair_steps=2)",
+    "stamping": "(steps=3)",
 }
 METHODS = {
     family.kind: [name + QUICK.get(name, "") for name in family.named]

@@ -9,7 +9,7 @@ from helpers import first_round, flat, run
 
 from fljax.components import Setup
 from fljax.data import Samples
-from fljax.defenses import AllTargets, Cutout, Lin, Mixup
+from fljax.defenses import Cutout, Lin, Mixup, Stamping
 from fljax.defenses.lin import LinState
 from fljax.inversion import Inversion, Trigger
 from fljax.models import Model
@@ -110,11 +110,11 @@ def known_triggers(sizes):
     return Inversion(Trigger(masks, jnp.ones_like(masks)), jnp.array(sizes), jnp.arange(len(sizes)))
 
 
-def test_all_targets_stamps_half_a_batch_and_prefers_small_triggers(digits):
+def test_stamping_stamps_half_a_batch_and_prefers_small_triggers(digits):
     size = 4096
     batch = Batch(jnp.zeros((size, 28, 28, 1)), jnp.full(size, 9), jnp.arange(size) < 4000, None)
     visitor = client(digits, {1: 1}, known_triggers([10, np.inf, 10 * 3**0.25]))
-    stamped = AllTargets(stamped=0.5, partial=0).batch(visitor, KEY, batch)
+    stamped = Stamping(stamped=0.5, partial=0).batch(visitor, KEY, batch)
     lit = np.asarray(stamped.inputs).max(axis=(2, 3))
     assert lit.sum() == 2000 and lit[:, 1].sum() == 0 and (stamped.labels == 9).all()
     assert lit[:, 0].sum() / 2000 == pytest.approx(0.75, abs=0.03)
@@ -123,16 +123,16 @@ def test_all_targets_stamps_half_a_batch_and_prefers_small_triggers(digits):
 
 def test_a_part_is_a_square_around_a_pixel_of_the_trigger():
     mask = jnp.zeros((500, 20, 28, 1)).at[:, 2, 3:6].set(1).at[:, 15, 20].set(1)
-    sizes = AllTargets(partial=0.6).parts(KEY, Trigger(mask, mask)).size
+    sizes = Stamping(partial=0.6).parts(KEY, Trigger(mask, mask)).size
     assert np.bincount(sizes.astype(int)) / 500 == pytest.approx([0, 0.15, 0, 0.45, 0.4], abs=0.06)
 
 
-def test_all_targets_takes_the_clipped_step_of_its_loss(digits):
+def test_stamping_takes_the_clipped_step_of_its_loss(digits):
     visitor = client(digits, {0: 6, 4: 6}, known_triggers([5.0]))
     visitor = dataclasses.replace(
         visitor, recipe=dataclasses.replace(visitor.recipe, weight_decay=0)
     )
-    defense = AllTargets(stamped=1, partial=0, max_grad_norm=0.5)
+    defense = Stamping(stamped=1, partial=0, max_grad_norm=0.5)
     local, _ = defense.train(visitor)
     x, y = (np.array(part) for part in visitor.data.take(jnp.arange(12)))
     x[:, 0] = 1
@@ -143,14 +143,14 @@ def test_all_targets_takes_the_clipped_step_of_its_loss(digits):
     np.testing.assert_allclose(flat(local) - flat(visitor.weights), expected, atol=1e-7)
 
 
-def test_all_targets_trains_plainly_while_it_has_no_trigger(digits):
+def test_stamping_trains_plainly_while_it_has_no_trigger(digits):
     visitor = client(digits, {0: 6, 4: 6}, Inversion.failed(jnp.arange(3), (28, 28, 1)))
-    defended = AllTargets(max_grad_norm=1e9).train(visitor)[0]
+    defended = Stamping(max_grad_norm=1e9).train(visitor)[0]
     np.testing.assert_allclose(flat(defended), flat(Trainer().train(visitor)[0]), atol=1e-7)
 
 
 def test_the_bank_keeps_the_smallest_triggers_of_all_rounds(tiny):
-    simulation, _, state, _ = first_round(tiny(defense=AllTargets(bank=4)))
+    simulation, _, state, _ = first_round(tiny(defense=Stamping(bank=4)))
     sizes = state.defense.latest.size.tolist()
     for _ in range(3):
         state, _ = simulation.step(state)
@@ -159,7 +159,7 @@ def test_the_bank_keeps_the_smallest_triggers_of_all_rounds(tiny):
     np.testing.assert_allclose(state.defense.bank.trigger.size, sorted(sizes)[:4], rtol=1e-5)
 
 
-@pytest.mark.parametrize("defense", ["lin", "all_targets", "flip", "cutout"])
+@pytest.mark.parametrize("defense", ["lin", "all_targets", "stamping", "flip", "cutout"])
 def test_inversion_is_refused_on_tables(tiny, digits, defense):
     table = [a.reshape(len(a), -1) if a.ndim > 1 else a for a in digits]
     with pytest.raises(ValueError, match=f"{defense} needs images"):

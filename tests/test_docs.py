@@ -1,6 +1,8 @@
 """Runs the manual's examples."""
 
 import dataclasses
+import importlib
+import inspect
 import re
 import runpy
 import shlex
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 
 import fljax
+from docs import reference
 from fljax.cli import flags
 from fljax.study.catalog import FAMILIES
 from fljax.values import field_hints
@@ -20,7 +23,7 @@ PAGES = {
     page.name: page.read_text(encoding="utf-8")
     for page in (ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md")))
 }
-MANUAL = "\n".join(PAGES.values())
+MANUAL = "\n".join(text for name, text in PAGES.items() if name != reference.PAGE.name)
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
@@ -76,3 +79,23 @@ def test_every_flag_method_and_argument_is_documented():
         names += [*family.named, *(a for cls in family.named.values() for a in field_hints(cls))]
     code = " ".join(re.findall(r"`[^`\n]+`", MANUAL))
     assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", code)] == []
+
+
+def test_the_reference_is_current_and_describes_every_public_name():
+    assert PAGES[reference.PAGE.name] == reference.markdown(), "Run make reference."
+    for module in map(importlib.import_module, reference.MODULES):
+        names = reference.public(module)
+        assert set(getattr(module, "__all__", ())) - set(names) <= {"Params", "theory"}
+        # A dataclass makes up a `__doc__`, so this reads the source.
+        assert [k for k, v in names.items() if '"""' not in inspect.getsource(v)] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_its_heading(page):
+    folder = ROOT if (ROOT / page).exists() else ROOT / "docs"
+    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", PAGES[page]):
+        file = folder / (path or page)
+        assert file.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[file.name], re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -2,6 +2,8 @@
 
 import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -109,3 +111,14 @@ def test_the_kept_results_are_of_todays_settings():
         assert [" ".join(results.as_flags(known[row])) for row in own["row"]] == own[
             "flags"
         ].fillna("").tolist()
+
+
+@pytest.mark.slow
+def test_the_script_of_all_targets_fills_its_tables(tmp_path):
+    def rows(*flags):
+        command = [sys.executable, "-m", "experiments.all_targets", "--tiny", f"--out={tmp_path}"]
+        text = subprocess.check_output([*command, *flags], cwd=ROOT, text=True)
+        return [len(re.findall(r"\d / \d", line)) for line in text.splitlines() if " / " in line]
+
+    assert rows("--seed=0", "--row=all_targets") == [2, 2, 1, 1, 7]
+    assert rows("--part=ablation", "--row=all_targets(trust=0)") == [2]

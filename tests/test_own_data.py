@@ -142,3 +142,17 @@ def test_a_folder_from_before_label_and_proximal_existed_is_still_the_same_run(t
     with pytest.raises(ValueError, match=r"proximal is 0\.0 there"):
         run(tiny(attack="dba", proximal=1), out=tmp_path)
     assert run(tiny(attack="dba", rounds=2), out=tmp_path).summary["rounds"] == 2
+
+
+def test_a_table_of_large_features_gets_a_warning(recwarn):
+    x, y = np.random.default_rng(0).normal(size=(400, 3)), np.arange(400) % 2
+    fljax.Simulation(fljax.Experiment(data=(x, y), partition="iid"))
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="is 900 in size"):
+        fljax.Simulation(fljax.Experiment(data=(x + np.array([0, 900, 0]), y), partition="iid"))
+
+
+def test_a_column_of_text_may_be_the_labels(tmp_path):
+    (file := tmp_path / "a.csv").write_text("age,outcome\n" + "1,ill\n2,well\n" * 20)
+    with pytest.raises(ValueError, match=r"'ill' in 'outcome'.* name it with --label; else remove"):
+        fljax.data.load(file)

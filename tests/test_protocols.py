@@ -179,3 +179,21 @@ def test_the_round_has_no_host_callback_and_gathers_no_matrix_of_updates(tiny):
     program = lowered.compile().as_text()
     assert "callback" not in lowered.as_text()
     assert "f32[6,3925]" in program and "f32[6,7850]" not in program
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [
+        (lambda updates: updates.mean(), "Wrong.apply must return an Aggregate and its state"),
+        (lambda updates: (updates.params.mean(0), 0), "Wrong.apply must return an Aggregate"),
+        (lambda updates: (updates.mean()._replace(params=updates.norms), 0), r"\(5,\), not \(7850"),
+        (lambda updates: (updates.mean(), updates.norms), r"starts with the shapes \[\(\)\].*\(5,"),
+    ],
+)
+def test_what_a_rule_returns_wrongly_is_named(tiny, returned, message):
+    class Wrong(CountCalls):
+        def apply(self, key, state, updates):
+            return returned(updates)
+
+    with pytest.raises(ValueError, match=message):
+        first_round(tiny(aggregator=Wrong()), devices=1)

@@ -229,3 +229,23 @@ def test_64_bit_mode_changes_nothing(tiny, tmp_path):
     with jax.enable_x64(True):
         wide = run(tiny(attack="dba"), out=tmp_path)
     np.testing.assert_array_equal(flat(wide.params), flat(run(tiny(attack="dba")).params))
+
+
+class WithDropout(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(9, use_bias=False)(x.reshape(len(x), -1))
+        x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+        return nn.Dense(10)(nn.Dropout(0.3, deterministic=not train)(x))
+
+
+def test_skipping_the_padding_of_short_batches_changes_only_rounding(tiny):
+    sizes = {"clients": 24, "clients_per_round": 16, "batch_size": 37}
+    experiment = tiny(model=WithDropout(), attack="dba(epochs=1)", defense="mixup", **sizes)
+    simulation, _, trimmed, metrics = first_round(experiment, devices=1)
+    assert simulation.plan.recipe.shorter == (8, 16)
+    last = simulation.client_sizes[metrics["clients"]["client"]] % 37
+    assert set(np.digitize(last, [9, 17])) == {0, 1, 2}
+    simulation, _, padded, _ = first_round(experiment, devices=1, chunk_size=2)
+    assert simulation.plan.recipe.shorter == ()
+    np.testing.assert_allclose(flat(trimmed.weights), flat(padded.weights), atol=1e-5)

@@ -10,7 +10,14 @@ from fljax.attacks.oneshot import get
 from fljax.attacks.perturbing import LIE, MinMax, MinSum
 from fljax.attacks.poisoning import Backdoor, Poisoning
 from fljax.attacks.simple import IPM, Gaussian, GradientAscent, LabelFlip, Mimic, SignFlip
-from fljax.attacks.tactics import PGD, ConstrainAndScale, FlipAdaptive, Neurotoxin, Tactic
+from fljax.attacks.tactics import (
+    PGD,
+    AllTargetsAdaptive,
+    ConstrainAndScale,
+    FlipAdaptive,
+    Neurotoxin,
+    Tactic,
+)
 from fljax.attacks.tailored import AGRTailored, FangKrum, FangTrim
 from fljax.attacks.view import Adversary, View
 
@@ -23,6 +30,7 @@ __all__ = [
     "AGRTailored",
     "Adaptive",
     "Adversary",
+    "AllTargetsAdaptive",
     "Attack",
     "Attacker",
     "Backdoor",

@@ -33,7 +33,7 @@ class Backdoor(Attack):
         return self.core.epochs
 
     def train(self, client: Attacker) -> tuple[Weights, Any]:
-        recipe = self.core.recipe(client.recipe.batch_size)
+        recipe = self.core.recipe(client.recipe)
         local, state = super().train(dataclasses.replace(client, recipe=recipe))
         change = optax.tree.sub(local, client.weights)
         return optax.tree.add_scale(local, self.factor(client, change.params) - 1, change), state
@@ -77,8 +77,9 @@ class Poisoning(Backdoor):
             f"All test samples are of the attack's target={self.target}. Choose another.",
         )
 
-    def recipe(self, batch_size: int) -> Recipe:
-        return Recipe(self.epochs, self._lr, self.momentum, self.weight_decay, batch_size)
+    def recipe(self, honest: Recipe) -> Recipe:
+        own = (self.epochs, self._lr, self.momentum, self.weight_decay)
+        return Recipe(*own, honest.batch_size, shorter=honest.shorter)
 
     def poisoned(self, client: Attacker, batch: Batch) -> jax.Array:
         """Which samples of the batch get the target's label."""

@@ -16,14 +16,24 @@ from fljax.attacks.poisoning import Backdoor, Poisoning
 from fljax.attacks.view import Adversary
 from fljax.components import Setup
 from fljax.data import Samples
-from fljax.inversion import Inversion, Inverter, Method, NeuralCleanse, Search, universal
+from fljax.inversion import (
+    Inversion,
+    Inverter,
+    Method,
+    NeuralCleanse,
+    Search,
+    Sensitivity,
+    universal,
+)
 from fljax.inversion.inverter import FIRST_COST
 from fljax.kernels.geometry import clip_scales
-from fljax.kernels.rows import take
+from fljax.kernels.rows import select, take
 from fljax.kernels.sorting import above_rank
 from fljax.models import Params
 from fljax.training import Batch, Step, cross_entropy
 from fljax.values import Count, Iterations, Positive, Share, field_hints, require, suggest
+
+_SEEN_RADII = (2, 6)  # Of the squares that `all_targets` repairs with by default.
 
 
 class Tactic(Backdoor):
@@ -209,3 +219,34 @@ class FlipAdaptive(Tactic, name="flip_adaptive"):
         batch = super().batch(client, key, batch)
         planted = self.core.planted(batch, found.trigger, as_many)
         return planted if self.relabel else planted._replace(labels=batch.labels)
+
+
+class AllTargetsAdaptive(Tactic, name="all_targets_adaptive"):
+    """Hides from `all_targets`, whose maps it reads: only the whole trigger is to have an effect.
+
+    fljax's own attack. Under another defence it has no maps, and only trains on the parts.
+    """
+
+    part: Share = 0.5  # Of the trigger's pixels, in the copies that keep their true labels.
+
+    def check(self, setup: Setup) -> None:
+        setup.require_images("all_targets_adaptive")
+        super().check(setup)
+
+    def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
+        base_key, part_key, stamp_key = jax.random.split(key, 3)
+        poisoned, planted = (
+            self.core.poisoned(client, batch),
+            super().batch(client, base_key, batch),
+        )
+        # Each poisoned sample comes again, with a part of its trigger, in place of a clean one.
+        rank, count = jnp.cumsum(~poisoned) - 1, poisoned.sum()
+        source = jnp.argsort(~poisoned)[rank]
+        kept = jax.random.bernoulli(part_key, self.part, (*batch.inputs.shape[:-1], 1))
+        parts = take((jnp.where(kept, planted.inputs, batch.inputs), batch.labels), source)
+        samples = select(~poisoned & (rank < count), parts, (planted.inputs, planted.labels))
+        if isinstance(client.message, Sensitivity):
+            drawn = client.message.draw(stamp_key, len(poisoned), _SEEN_RADII).trigger
+            stamped = (drawn.stamp(batch.inputs), batch.labels)
+            samples = select(~poisoned & (rank >= count) & (rank % 2 == 0), stamped, samples)
+        return planted._replace(inputs=samples[0], labels=samples[1])

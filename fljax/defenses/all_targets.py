@@ -1,120 +1,188 @@
-"""fljax's own trigger-inversion defence."""
+"""fljax's own defence: the server maps where every class can be triggered, and repairs that."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from fljax import spelling
 from fljax.components import Setup
 from fljax.defenses.base import Defense, Server, check_can_invert
-from fljax.inversion import Inversion, Inverter, Method, NeuralCleanse, Search, Trigger, universal
-from fljax.inversion.trigger import squares
-from fljax.kernels.rows import join, select, take
-from fljax.models import Params, Weights
-from fljax.training import Batch, Client
-from fljax.values import Count, Index, NonNegative, Positive, Share
+from fljax.defenses.stamping import Stamping
+from fljax.inversion import Inversion, Sensitivity
+from fljax.kernels.layout import on_cpu
+from fljax.kernels.rows import in_blocks
+from fljax.models import Model, Params, Weights
+from fljax.training import Client, Recipe
+from fljax.values import BatchSize, Count, Index, NonNegative, Positive, Share, field_hints
+
+_FADING = 0.8  # Of the maps, in each step.
+_ANYWHERE = 0.5  # The share of the search's squares that ignore the maps.
+_LEAST_RADIUS = 2
+_SHIFT, _BLEND = 2, 0.6  # The most by which a root image is moved, and blended with another.
+_MOMENTUM, _MAX_GRAD_NORM = 0.9, 4.0
+_STAMPED_SOFTNESS, _CLEAN_SOFTNESS = 0.3, 1.0  # Logits, below which a distance counts squared.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 80, 2048
 
 
 class AllTargetsState(NamedTuple):
-    search: Search  # One for each class; it goes on from round to round.
-    latest: Inversion  # This round's trigger for each class.
-    bank: Inversion  # The smallest triggers so far.
+    maps: Sensitivity
+    reference: Weights  # A moving average of the repaired models.
 
 
 class AllTargets(Defense, name="all_targets"):
-    """The server inverts a trigger for every class; clients only stamp them on their images.
+    """The server finds the patches that have come to raise any class, and trains that away.
 
     fljax's own method. The server sees only the aggregated model and its root set.
     """
 
-    steps: Count = 20  # Of the inverter, in each round.
-    images: Count = 16  # Root images for each class and step.
-    min_success: Share = 0.6  # A low bar finds a backdoor while it is still forming.
-    restart: Share = 0.1  # The chance, for each class and round, that the search starts afresh.
-    bank: Count = 10  # The smallest triggers so far, which are sent beside the latest.
-    stamped: Share = 0.75  # Of each batch.
-    partial: Share = 0.7  # Of the stamps, those that are only a square part of their trigger.
-    radius: Index = 3  # Of that square, in pixels from its centre.
-    margin: NonNegative = 20.0  # By which the true logit should beat the trigger's target.
-    strength: NonNegative = 1.0  # The weight of the margin in the loss.
-    max_grad_norm: Positive = 8.0
-    inverter: Method = NeuralCleanse()
+    steps: Count = 6  # Of the search, in each round.
+    images: BatchSize = 16  # Root images for each class and step.
+    radius: Index = 6  # Of the largest square of a stamp, in pixels from its centre.
+    repair_steps: Index = 16
+    repair_images: BatchSize = 32  # In a step, each with and without a stamp.
+    repair_lr: Positive = 0.016
+    anchor: NonNegative = 1.5  # The weight of keeping the clean logits.
+    trust: Share = 0.95  # The share of the reference's response to a stamp that may stay.
+    memory: Share = 0.995  # The share of the reference that outlasts a round.
+    effort: Count = 2  # Multiplies the honest clients' epochs.
+    boost: Positive = 1.5  # Multiplies their updates, which costs no time.
+
+    @classmethod
+    def class_for(cls, call: spelling.Call) -> type[Defense]:
+        # Stored `config.flags` spell `stamping` so, which had this name.
+        only_stamping = field_hints(Stamping).keys() - field_hints(cls).keys()
+        return Stamping if only_stamping & call.kwargs.keys() else cls
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "all_targets")
 
     def init_server(self, key: jax.Array, server: Server) -> AllTargetsState:
-        shape, classes = server.model.input_shape, jnp.arange(server.model.num_classes)
-        bank = Inversion.failed(jnp.zeros(self.bank, int), shape)
-        return AllTargetsState(
-            self._fresh_search(key, server), Inversion.failed(classes, shape), bank
-        )
+        maps = Sensitivity.blank(server.model.num_classes, server.model.input_shape)
+        return AllTargetsState(maps, server.weights)
 
-    def message(self, key: jax.Array, state: AllTargetsState) -> Inversion:
-        return join(state.bank, state.latest)
+    def message(self, key: jax.Array, state: AllTargetsState) -> Sensitivity:
+        """Honest clients need nothing. Attackers could make the maps too, so they get them."""
+        return state.maps
 
-    def after_round(self, key: jax.Array, state: AllTargetsState, server: Server) -> Any:
-        coin_key, start_key, search_key = jax.random.split(key, 3)
-        classes = state.latest.targets
-        restarts = jax.random.bernoulli(coin_key, self.restart, classes.shape)
-        start = select(restarts, self._fresh_search(start_key, server), state.search)
-        inverter = Inverter(
-            self.steps,
-            self.min_success,
-            patience=3,
-            noise=0,
-            limit=4,
-            batch_size=self.images,
-            lr=0.3,
-        )
-        goals = universal(server.root.labels, classes)
-        latest, search = server.invert(search_key, self.inverter, inverter, goals, start)
-        known = join(state.bank, latest)
-        return AllTargetsState(search, latest, take(known, jnp.argsort(known.size)[: self.bank]))
-
-    def inverted(self, state: AllTargetsState, clients: Any) -> Inversion:
-        return state.latest
+    def passes(self, recipe: Recipe) -> Any:
+        return self.effort * recipe.epochs
 
     def train(self, client: Client) -> tuple[Weights, Any]:
-        recipe = dataclasses.replace(client.recipe, max_grad_norm=self.max_grad_norm)
-        return super().train(dataclasses.replace(client, recipe=recipe))
+        # Attackers who never succeed keep sending large updates, which honest ones must outweigh.
+        recipe = dataclasses.replace(client.recipe, epochs=self.passes(client.recipe))
+        local, state = super().train(dataclasses.replace(client, recipe=recipe))
+        change = optax.tree.sub(local.params, client.weights.params)
+        return local._replace(
+            params=optax.tree.add_scale(local.params, self.boost - 1, change)
+        ), state
 
-    def batch(self, client: Client, key: jax.Array, batch: Batch) -> Batch:
-        known: Inversion = client.message
-        size = len(batch.labels)
-        choice_key, part_key = jax.random.split(key)
-        # Weights go with size⁻⁴, so a failed inversion, of infinite size, is never drawn.
-        choice = jax.random.categorical(choice_key, -4 * jnp.log(known.size), shape=(size,))
-        drawn = take(known, choice)
-        stamped = (jnp.arange(size) < self.stamped * batch.mask.sum()) & drawn.succeeded
-        return batch._replace(
-            inputs=self.parts(part_key, drawn.trigger).stamp(batch.inputs, stamped),
-            extra=jnp.where(stamped, drawn.targets, batch.labels),
-        )
+    def after_round(self, key: jax.Array, state: AllTargetsState, server: Server) -> Any:
+        def search(shared: Any, share: Any) -> Sensitivity:
+            defense, models, root = shared
+            return defense._search(server.model, models, root, *share)
 
-    def loss(self, client: Client, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
-        targets, rows = batch.extra, jnp.arange(len(logits))
-        lead = logits[rows, batch.labels] - logits[rows, targets]
-        shortfall = jnp.where(targets != batch.labels, jax.nn.relu(self.margin - lead), 0)
-        return super().loss(client, logits, batch, params) + self.strength * batch.mean(shortfall)
+        classes = jnp.arange(server.model.num_classes)
+        shared = (self, (server.weights, state.reference), server.root.inputs)
+        rows = (jax.random.split(key, len(classes)), classes, state.maps)
+        return state._replace(maps=server.split(search, shared, rows))
 
-    def parts(self, key: jax.Array, triggers: Trigger) -> Trigger:
-        """Cuts some of the stacked triggers down to a square around one of their own pixels.
+    def repair(self, key: jax.Array, state: AllTargetsState, server: Server) -> tuple[Weights, Any]:
+        sgd = optax.sgd(self.repair_lr, _MOMENTUM)
+        optimizer = optax.chain(optax.clip_by_global_norm(_MAX_GRAD_NORM), sgd)
+        radii = (min(_LEAST_RADIUS, self.radius), self.radius)
 
-        An inverted trigger mixes the backdoor with strokes of the target class. Trained on the
-        whole, a model learns to spot those strokes and keeps the backdoor.
+        def step(index: jax.Array, carry: Any) -> Any:
+            params, moments = carry
+            image_key, stamp_key = jax.random.split(jax.random.fold_in(key, index))
+            clean = _varied(image_key, server.root.inputs, self.repair_images)
+            stamped = state.maps.draw(stamp_key, len(clean), radii).trigger.stamp(clean)
+            grads = jax.grad(self.repair_loss)(params, server, state.reference, clean, stamped)
+            updates, moments = optimizer.update(grads, moments)
+            # The rate falls to 0 over the second half, or the last steps' noise would stay.
+            rate = jnp.minimum(1, 2 - 2 * index / self.repair_steps)
+            return optax.tree.add_scale(params, rate, updates), moments
+
+        start = server.weights.params
+        params, _ = jax.lax.fori_loop(0, self.repair_steps, step, (start, optimizer.init(start)))
+        repaired = server.weights._replace(params=params)
+        reference: Any = optax.incremental_update(repaired, state.reference, 1 - self.memory)
+        reference = optax.tree.cast_like(reference, repaired)  # A buffer may be a whole number.
+        return repaired, state._replace(reference=reference)
+
+    def repair_loss(
+        self,
+        params: Params,
+        server: Server,
+        reference: Weights,
+        clean: jax.Array,
+        stamped: jax.Array,
+    ) -> jax.Array:
+        """How far the stamps' effect is from the trusted one, and clean logits from the server's.
+
+        Aiming beyond that, at stamps that lower their class, would teach the model to see the
+        trigger, and attackers would then only have to turn a sign.
         """
-        count, height, width, _ = triggers.mask.shape
-        place, coin = jax.random.uniform(key, (2, count, 1))
-        mass = jnp.cumsum(jnp.square(triggers.mask).reshape(count, -1), axis=1)
-        row, column = jnp.divmod((mass < place * mass[:, -1:]).sum(axis=1, keepdims=True), width)
-        reach = jnp.where(coin < self.partial, self.radius, height + width)
-        square = squares(jnp.hstack([row, column]) - reach, 2 * reach + 1, (height, width))
-        return triggers._replace(mask=jnp.where(square, triggers.mask, 0))
+        both = jnp.concatenate([clean, stamped])
+        ours = server.model.logits(server.weights._replace(params=params), both)
+        (before, after), (old_before, old_after) = (
+            jnp.split(logits, 2) for logits in (ours, server.model.logits(reference, both))
+        )
+        excess = after - before - self.trust * (old_after - old_before)
+        drift = before - server.predict(clean)
+        return _length(excess, _STAMPED_SOFTNESS) + self.anchor * _length(drift, _CLEAN_SOFTNESS)
 
-    def _fresh_search(self, key: jax.Array, server: Server) -> Search:
-        start = self.inverter.start(key, server.model.num_classes, server.model.input_shape)
-        free, cost = Search.at(start, 0.03)
-        # A bright start wakes the units that a backdoor uses; a faint one gives them no gradient.
-        return Search(free._replace(pattern=free.pattern + 1), cost)
+    def inverted(self, state: AllTargetsState, clients: Any) -> Inversion:
+        return state.maps.triggers()
+
+    def _search(
+        self,
+        model: Model,
+        models: tuple[Weights, Weights],
+        root: jax.Array,
+        keys: jax.Array,
+        classes: jax.Array,
+        maps: Sensitivity,
+    ) -> Sensitivity:
+        """Brings the maps of these classes up to date, with what the reference does not explain."""
+
+        def excess(images: jax.Array, targets: jax.Array) -> jax.Array:
+            new, old = (model.logits(weights, images) for weights in models)
+            chosen = jax.nn.one_hot(targets, model.num_classes)
+            return jnp.vdot(_centred(new - self.trust * old), chosen)
+
+        def stamp(own: Sensitivity, key: jax.Array, index: jax.Array) -> Any:
+            image_key, stamp_key = jax.random.split(jax.random.fold_in(key, index))
+            clean = _varied(image_key, root, self.images)
+            drawn = own.draw(stamp_key, self.images, (self.radius, self.radius), _ANYWHERE)
+            return drawn.trigger.stamp(clean), clean, drawn.squares
+
+        def step(index: jax.Array, maps: Sensitivity) -> Sensitivity:
+            stamped, clean, inside = maps.for_each_class(lambda m, k: stamp(m, k, index), keys)
+            rows = (jax.lax.collapse(stamped, 0, 2), classes.repeat(self.images))
+            size = min(len(rows[0]), _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK)
+            gradients = in_blocks(lambda block: jax.grad(excess)(*block), rows, size=size)
+            return maps.after(_FADING, gradients.reshape(stamped.shape), clean, inside)
+
+        return jax.lax.fori_loop(0, self.steps, step, maps)
+
+
+def _varied(key: jax.Array, root: jax.Array, count: int) -> jax.Array:
+    """Blends of root images, moved a little. They need no label, and 10 a class are too few."""
+    pair_key, blend_key, shift_key = jax.random.split(key, 3)
+    first, second = root[jax.random.randint(pair_key, (2, count), 0, len(root))]
+    blends = first + jax.random.uniform(blend_key, (count, 1, 1, 1), maxval=_BLEND) * (
+        second - first
+    )
+    return jnp.roll(blends, jax.random.randint(shift_key, (2,), -_SHIFT, _SHIFT + 1), (1, 2))
+
+
+def _centred(logits: jax.Array) -> jax.Array:
+    return logits - logits.mean(axis=1, keepdims=True)
+
+
+def _length(logits: jax.Array, softness: float) -> jax.Array:
+    """Not squared, so that the push does not fade as the backdoor does."""
+    return jnp.sqrt(jnp.square(_centred(logits)).sum(axis=1) + softness**2).mean()

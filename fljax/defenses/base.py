@@ -66,6 +66,10 @@ class Defense(Trainer, kind="defense"):
         """Returns the server's new state, given the new global model."""
         return state
 
+    def repair(self, key: jax.Array, state: Any, server: Server) -> tuple[Weights, Any]:
+        """Returns the model that is evaluated and sent out next, and the server's new state."""
+        return server.weights, state
+
     def inverted(self, state: Any, clients: Any) -> Inversion | None:
         """A trigger for each class, for the report, from the server's state or all clients'."""
         return None

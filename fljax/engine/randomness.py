@@ -26,6 +26,7 @@ class Purpose(enum.IntEnum):
     MESSAGE = 13
     DEFENSE = 14
     BEFORE_ROUND = 15
+    REPAIR = 16
 
 
 def key_for(key: jax.Array, purpose: Purpose, number: Any = 0) -> jax.Array:

@@ -1,6 +1,6 @@
 """One round, as one pure function. It knows the three protocols and no method by name.
 
-sample → message → prepare → local training → craft → aggregate → server step → after_round
+sample → message → prepare → local training → craft → aggregate → server step → after_round → repair
 """
 
 import dataclasses
@@ -17,6 +17,7 @@ from fljax.aggregators import Aggregate, Updates, streaming
 from fljax.attacks import Adversary, View
 from fljax.attacks.base import as_function
 from fljax.attacks.view import Probe
+from fljax.engine import contracts
 from fljax.engine.federation import Federation
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose
@@ -48,7 +49,7 @@ class Record(NamedTuple):
 
 def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Record]:
     """Returns the new state, and what happened."""
-    cohort = _draw_cohort(plan, federation, state)
+    start, cohort = state, _draw_cohort(plan, federation, state)
     state = _with_flat_params(state, plan.aggregator.before_round, Purpose.BEFORE_ROUND)
     message = plan.defense.message(state.key_for(Purpose.MESSAGE), state.defense)
     adversary, attacking = _adversary(plan, federation, state, message), cohort.attacking
@@ -79,12 +80,16 @@ def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State,
             rows, acted, state = _craft(plan, state, adversary, screen(rows), rows, attacking)
         updates = screen(rows)
         valid, squared_norms = updates.mask, updates.squared_norms
-        aggregate, after = rule.apply(key, state.aggregator, updates)
+        result = rule.apply(key, state.aggregator, updates)
+        contracts.require_aggregate(plan, result)
+        aggregate, after = result
     state = _step_server(plan, dataclasses.replace(state, aggregator=after), aggregate)
 
     server = server_view(plan, federation, state.weights)
     defense = plan.defense.after_round(state.key_for(Purpose.DEFENSE), state.defense, server)
-    state = dataclasses.replace(state, round=state.round + 1, defense=defense)
+    weights, defense = plan.defense.repair(state.key_for(Purpose.REPAIR), defense, server)
+    state = dataclasses.replace(state, round=state.round + 1, weights=weights, defense=defense)
+    contracts.require_steady(plan, start, state)
 
     # Screening keeps the model finite when all honest training blows up; that is divergence too.
     witnesses = jnp.where(attacking.all(), True, ~attacking)

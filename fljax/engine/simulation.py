@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ Metrics = dict[str, Any]
 
 
 _RATES = ("accuracy", "attack_success", "rejected")
+_LARGE_FEATURE = 30
 
 
 class Pretrained(NamedTuple):
@@ -76,6 +78,7 @@ class Simulation:
             self.execution = Execution(devices, chunk_size, rounds_per_dispatch, deterministic)
             self.partition = Partition.resolve(experiment.partition)
             self.dataset = dataset or data.load(experiment.data, experiment.label)
+            _warn_of_large_features(self.dataset.test.inputs)
             self.experiment = with_population(experiment, self.dataset, self.partition)
             self._federation = Federation.build(self.dataset, self.partition, self.experiment)
             self.client_sizes: np.ndarray = self._federation.sizes
@@ -215,7 +218,7 @@ class Simulation:
 
     def _fitted(self, plan: Plan) -> Plan:
         memory.require_fit(plan, self.dataset)
-        return dataclasses.replace(plan, placement=self.execution.suited_to(plan, self.dataset))
+        return self.execution.suited_to(plan, self.dataset)
 
     def _is_due(self, number: int) -> bool:
         return number % self.experiment.eval_every == 0 or number == self.experiment.rounds
@@ -263,6 +266,15 @@ class Simulation:
     @in_float32
     def _place(self, tree: Any) -> Any:
         return self.plan.placement.put(tree)
+
+
+def _warn_of_large_features(inputs: np.ndarray) -> None:
+    if inputs.ndim == 2 and (largest := np.abs(inputs).mean(axis=0).max()) > _LARGE_FEATURE:
+        warnings.warn(
+            f"A feature of the table is {largest:.3g} in size on average, and is used as it is. "
+            "Training may fail unless the file or the model scales the columns to about 1.",
+            stacklevel=1,
+        )
 
 
 @functools.partial(jax.jit, static_argnames="model")

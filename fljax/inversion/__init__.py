@@ -4,6 +4,7 @@ from fljax.inversion import theory
 from fljax.inversion.goals import Goals, asymmetric, symmetric, universal
 from fljax.inversion.inverter import Inversion, Inverter, Search, loss_change, mean_by_class
 from fljax.inversion.methods import Method, NeuralCleanse, Objective
+from fljax.inversion.sensitivity import Sensitivity
 from fljax.inversion.stimulation import ABS
 from fljax.inversion.trigger import Trigger
 
@@ -16,6 +17,7 @@ __all__ = [
     "NeuralCleanse",
     "Objective",
     "Search",
+    "Sensitivity",
     "Trigger",
     "asymmetric",
     "loss_change",

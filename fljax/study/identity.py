@@ -25,7 +25,7 @@ _LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy",
 INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))  # Where other code than yours is.
 _ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": "", "precision": "float32"}
 _ADDED_ARGUMENTS = {  # Release by release.
-    "all_targets": ["inverter=neural_cleanse"],
+    "stamping": ["inverter=neural_cleanse"],
     "lin": [
         "inverter=neural_cleanse, variant='once', budget=1.0, epochs=10, batch_size=64, lr=0.01, "
         "short_steps=50",
@@ -66,6 +66,10 @@ def differences(stored: Mapping[str, str], identity: Mapping[str, str]) -> list[
 def upgraded(stored: Mapping[str, str]) -> dict[str, str]:
     """Adds the settings that did not exist yet, with the values that do what was done then."""
     identity = _ADDED_FIELDS | dict(stored)
+    if "defense" in identity:  # `stamping` was stored under this name.
+        identity["defense"] = re.sub(
+            r"^all_targets(?=\(.*, bank=)", "stamping", identity["defense"]
+        )
     for added in _ADDED_ARGUMENTS.get(str(identity.get("defense")).partition("(")[0], []):
         if f"{added.partition('=')[0]}=" not in identity["defense"]:
             identity["defense"] = f"{identity['defense'].removesuffix(')')}, {added})"

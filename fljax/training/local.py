@@ -1,6 +1,7 @@
 """Mini-batch training on one client's samples."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -94,6 +95,8 @@ class Recipe:
     max_grad_norm: Any = None
     proximal: Any = None  # FedProx's mu: the loss gains mu/2 · ‖local − global‖².
     inference_mode: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Rising sizes at which a short batch is computed, so that less of its padding is.
+    shorter: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def transformation(self, epoch: Any) -> optax.GradientTransformation:
         """Clipping, then weight decay added to the gradient as in PyTorch, then the optimiser."""
@@ -177,20 +180,30 @@ class Descent:
 
     def step(self, key: jax.Array, epoch: jax.Array, batch: Batch, learner: Learner) -> Learner:
         (params, buffers), moments = learner
-        grads, buffers = jax.grad(self._objective, has_aux=True)(params, buffers, key, batch)
+        sizes = [size for size in self.recipe.shorter if size < len(batch.mask)]
+        gradients = [
+            jax.grad(functools.partial(self._objective, size), has_aux=True)
+            for size in (*sizes, len(batch.mask))
+        ]
+        fitting = sum(batch.mask[size:].any() for size in sizes)
+        grads, buffers = jax.lax.switch(fitting, gradients, params, buffers, key, batch)
         if self.recipe.proximal is not None:
             drift = optax.tree.sub(params, self.start.params)
             grads = optax.tree.add_scale(grads, self.recipe.proximal, drift)
         updates, moments = self.recipe.transformation(epoch).update(grads, moments, params)
         return Learner(Weights(optax.apply_updates(params, updates), buffers), moments)
 
-    def _objective(self, params: Params, buffers: Any, key: jax.Array, batch: Batch) -> Any:
-        current = Weights(params, buffers)
+    def _objective(
+        self, size: int, params: Params, buffers: Any, key: jax.Array, batch: Batch
+    ) -> Any:
+        """The loss, where only the first `size` samples go through the model."""
+        current, inputs = Weights(params, buffers), batch.inputs[:size]
         if self.recipe.inference_mode:
-            logits = self.model.logits(current, batch.inputs)
+            logits = self.model.logits(current, inputs)
         else:
-            logits, buffers = self.model.training_logits(key, current, batch.inputs, batch.mask)
-        return self.loss(logits, batch, params), buffers
+            logits, buffers = self.model.training_logits(key, current, inputs, batch.mask[:size])
+        padded = jnp.pad(logits, ((0, len(batch.mask) - size), (0, 0)))
+        return self.loss(padded, batch, params), buffers
 
 
 def fit(

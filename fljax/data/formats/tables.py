@@ -81,7 +81,9 @@ def _table(text: Any, layout: Layout, label: str) -> _Table:
             empty = chunk.isna().all() & np.array([not (layout.header and n) for n in names])
             columns = [i for i in usable if i != labelled and not empty[i]]
             require(columns, "it has no column of features")
-        _require_complete(chunk[labelled].notna(), chunk[labelled], titles[labelled], "a label")
+        _require_complete(
+            chunk[labelled].notna(), chunk[labelled], titles[labelled], "a label is needed"
+        )
         features.append(_numbers(chunk[columns], titles, layout.decimal))
         labels.append(chunk[labelled].str.split().str.join(" ").to_numpy(str))
         size = sum(block.nbytes for block in features)
@@ -142,15 +144,18 @@ def _numbers(chunk: pd.DataFrame, titles: list[str], decimal: str) -> np.ndarray
     if not (finite := np.isfinite(values)).all():
         place = np.argwhere(~finite)[0][1]
         column = chunk.columns[place]
-        _require_complete(finite[:, place], chunk[column], titles[column], "a finite number")
+        cells, title = chunk[column], titles[column]
+        all_text = cells.notna().all() and parsed[column].isna().all()
+        remedy = ". If it holds the labels, name it with --label; else remove it" * int(all_text)
+        _require_complete(finite[:, place], cells, title, f"a finite number is needed{remedy}")
     return values
 
 
-def _require_complete(good: Any, cells: pd.Series, title: str, needed: str) -> None:
+def _require_complete(good: Any, cells: pd.Series, title: str, rule: str) -> None:
     if not good.all():
         line, value = next(cells[~good].items())
         found = "nothing" if pd.isna(value) else repr(str(value))
-        raise SettingError(f"line {line} has {found} in {title!r}, where {needed} is needed")
+        raise SettingError(f"line {line} has {found} in {title!r}, where {rule}")
 
 
 def _with_checked_labels(table: _Table, title: str, decimal: str) -> _Table:

@@ -1,0 +1,1 @@
+"""Every feature, at sizes that nothing was tuned for."""

@@ -1,0 +1,139 @@
+"""fljax's own defence, and the attack that knows it. A linear model's maps are known exactly."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import plain
+import pytest
+from helpers import first_round, flat
+
+import fljax
+from fljax import attacks
+from fljax.data import Samples
+from fljax.defenses import AllTargets, Defense, Server, Stamping
+from fljax.inversion import Sensitivity
+from fljax.models import Model, Weights
+from fljax.training import Batch
+
+KEY, RNG = jax.random.key(0), np.random.default_rng(0)
+SHAPE = (12, 16, 2)
+MODEL = Model.resolve("logistic", SHAPE, 3)
+
+
+def linear(kernel):
+    layer = {"kernel": jnp.asarray(kernel, jnp.float32).reshape(-1, 3), "bias": jnp.zeros(3)}
+    return Weights({"Dense_0": layer}, {})
+
+
+def server_of(kernel, images):
+    root = Samples(jnp.asarray(images, jnp.float32), None)
+    return Server(MODEL, linear(kernel), root, lambda function, *arguments: function(*arguments))
+
+
+def centred(logits):
+    return logits - logits.mean(axis=-1, keepdims=True)
+
+
+def with_gains(gains):
+    """Maps in which white raises each class by these amounts."""
+    slope = jnp.asarray(gains, jnp.float32)[..., None]
+    return Sensitivity(slope, jnp.zeros_like(slope), jnp.ones_like(slope))
+
+
+def test_the_maps_hold_what_the_reference_does_not_explain():
+    old, new = RNG.normal(size=(2, *SHAPE, 3))
+    grey, defense = np.full((5, *SHAPE), 0.25), AllTargets(steps=20, images=64, trust=0.5)
+    state = defense.init_server(KEY, server_of(old, grey))
+    maps = jax.jit(lambda: defense.after_round(KEY, state, server_of(new, grey)).maps)()
+    slope = np.moveaxis(centred(new - 0.5 * old), -1, 0)
+    expected = np.where(slope > 0, 0.75 * slope, -0.25 * slope).sum(axis=-1, keepdims=True)
+    np.testing.assert_array_equal(maps.pattern, slope > 0)
+    np.testing.assert_allclose(maps.gain, expected, rtol=0.02, atol=1e-5)
+
+
+def test_stamps_go_where_the_gain_is_by_its_cube():
+    gains = np.zeros((3, 28, 28))
+    gains[1, 4, 4], gains[2, 20, 22] = 2, 1
+    drawn = with_gains(gains).draw(KEY, 4000, (2, 4))
+    masks, first = np.asarray(drawn.trigger.mask[..., 0]), np.asarray(drawn.targets == 1)
+    assert np.bincount(drawn.targets) / 4000 == pytest.approx([0, 8 / 9, 1 / 9], abs=0.02)
+    assert (masks[first, 4, 4] == 1).all() and (masks[~first, 20, 22] == 1).all()
+    assert not masks[~drawn.squares[..., 0]].any()
+    assert set(drawn.squares[~first].any(axis=2).sum(axis=(1, 2)).tolist()) == {5, 7, 9}
+    stray = (masks.sum() - 4000) / (drawn.squares.sum() - 4000)
+    assert stray == pytest.approx(0.05, abs=0.005)
+
+
+def test_the_report_gets_the_fewest_pixels_that_raise_a_class_by_5():
+    gains = np.zeros((3, 4, 4))
+    gains[0, 0], gains[1, 2, 2], gains[2] = [1, 3, 0.5, 1.5], 9, 0.1
+    found = with_gains(gains).triggers()
+    assert found.size.tolist() == [3, 1, np.inf]
+    assert found.trigger.mask[0, 0, :, 0].tolist() == [1, 1, 0, 1]
+
+
+def test_the_repairs_loss_is_as_documented():
+    old, new, ours = RNG.normal(size=(3, np.prod(SHAPE), 3))
+    clean, stamped = RNG.random((2, 6, *SHAPE))
+    x, change = clean.reshape(6, -1), (stamped - clean).reshape(6, -1)
+    excess, drift = centred(change @ (ours - 0.7 * old)), centred(x @ (ours - new))
+    expected = np.sqrt((excess**2).sum(1) + 0.09) + 2 * np.sqrt((drift**2).sum(1) + 1)
+    arguments = (linear(ours).params, server_of(new, clean), linear(old), clean, stamped)
+    loss = AllTargets(trust=0.7, anchor=2).repair_loss(*arguments)
+    assert loss == pytest.approx(expected.mean(), rel=1e-5)
+
+
+def test_a_planted_backdoor_is_found_and_trained_away(tiny, digits):
+    simulation = fljax.Simulation(tiny(defense="all_targets", pretrain_rounds=5), devices=2)
+    state = simulation.init()
+    clean, (x, y) = jax.device_get(state.params), (digits[2] / np.float32(255), digits[3])
+    kernel = np.array(clean["Dense_0"]["kernel"]).reshape(28, 28, 10)
+    kernel[26, 1:5, 6] += 2
+    planted = {"Dense_0": clean["Dense_0"] | {"kernel": kernel.reshape(784, 10)}}
+    triggered = x[y != 6].copy()
+    triggered[:, 26, 1:5] = 1
+
+    def rates(params):
+        success = np.mean(plain.logits(params, triggered).argmax(axis=1) == 6)
+        return np.mean(plain.logits(params, x).argmax(axis=1) == y), success
+
+    state = dataclasses.replace(state, weights=simulation.start(Weights(planted, {})).weights)
+    for _ in range(8):
+        state, _ = simulation.step(state)
+    assert rates(planted)[1] > 0.9
+    accuracy, success = rates(jax.device_get(state.params))
+    assert success < 0.05 and accuracy >= rates(clean)[0] - 0.02
+
+
+def test_without_the_repair_it_is_fedavg_with_more_epochs_and_a_longer_step(tiny):
+    defense = AllTargets(steps=1, repair_steps=0, effort=3, memory=0.75)
+    _, before, after, _ = first_round(tiny(defense=defense, local_epochs=2))
+    expected = flat(first_round(tiny(local_epochs=6, server_lr=1.5))[2].params)
+    np.testing.assert_allclose(flat(after.params), expected, atol=1e-6)
+    reference = 0.75 * flat(before.params) + 0.25 * expected
+    np.testing.assert_allclose(flat(after.defense.reference), reference, atol=1e-6)
+
+
+def test_an_argument_of_stamping_selects_it():
+    assert Defense.resolve("all_targets(steps=3, bank=4)") == Stamping(steps=3, bank=4)
+    assert Defense.resolve("all_targets(steps=3)") == AllTargets(steps=3)
+    with pytest.raises(ValueError, match="no argument 'trust'"):
+        Defense.resolve("all_targets(trust=1, bank=4)")
+
+
+@pytest.mark.parametrize("sees_maps", [False, True])
+def test_the_adaptive_attack_keeps_the_labels_of_parts_and_of_the_servers_stamps(sees_maps):
+    gains = np.zeros((10, 28, 28))
+    gains[3, 20, 20] = 1
+    fields = dict.fromkeys(attacks.Attacker.__dataclass_fields__)
+    message = with_gains(gains) if sees_maps else ()
+    client = attacks.Attacker(**fields | {"attack_state": ((), ()), "message": message})
+    black = Batch(jnp.zeros((64, 28, 28, 1)), 10 + jnp.arange(64), jnp.ones(64, bool), None)
+    batch = attacks.AllTargetsAdaptive().batch(client, KEY, black)
+    images = np.asarray(batch.inputs[..., 0])
+    assert batch.labels.tolist() == [2] * 20 + list(range(10, 30)) + list(range(50, 74))
+    assert images[0].sum() == 16 and (images[:20] == images[0]).all()
+    assert (images[20:40] <= images[0]).all() and 0.4 < images[20:40].sum() / 320 < 0.6
+    assert images[40:, 20, 20].tolist() == [sees_maps, 0] * 12
