@@ -2,13 +2,9 @@
 
 import contextlib
 import json
-import os
-import platform
-import re
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +12,7 @@ import jax
 import numpy as np
 from absl import flags
 
+from benchmarks import machine
 from fljax.kernels.layout import on_cpu
 from fljax.models import Model
 
@@ -77,25 +74,9 @@ def start_peer(module: str = "torch_peer") -> Iterator[Peer]:
         yield Peer(process, Path(folder))
 
 
-def seconds(work: Callable[[], Any]) -> float:
-    """Until the arrays that it returns are ready."""
-    started = time.perf_counter()
-    jax.block_until_ready(work())
-    return time.perf_counter() - started
-
-
-def machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
-    return (
-        f"{name[1] if name else platform.processor()}, {os.cpu_count()} cores, "
-        f"Python {platform.python_version()}, jax {jax.__version__}"
-    )
-
-
 def describe(peer: Peer, peak_mb: int) -> str:
     """The versions, the processor, and each side's peak memory."""
     return (
-        f"{machine()}, torch {peer.last['version']}. "
+        f"{machine.describe()}, torch {peer.last['version']}. "
         f"Peak memory: fljax {peak_mb} MB, PyTorch {peer.last['peak_mb']} MB."
     )

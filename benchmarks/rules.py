@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from absl import app, flags
 
-from benchmarks import common, limits
-from benchmarks.common import seconds
+from benchmarks import common, machine
+from benchmarks.machine import seconds
 from fljax import aggregators, attacks
 from fljax.attacks.base import PoolAttack
 
@@ -132,7 +132,7 @@ def alone(size: str, bandwidth: float) -> None:
 
 def main(_: Sequence[str]) -> None:
     if ALONE.value:
-        alone(ALONE.value, limits.bandwidth())
+        alone(ALONE.value, machine.bandwidth())
     with common.start_peer("rules_peer") as peer:
         for size in SIZES.value:
             beside_peers(peer, size, aggregators.get, RULES)

@@ -38,7 +38,7 @@ _DEFENCES: dict[str, Fields] = {
     "FLAME": {"aggregator": "flame"},
     "FLTrust": {"aggregator": "fltrust"},
 }
-_CHANGES = ("", "repair_steps=0", "trust=0", "effort=1, boost=1", "anchor=0")
+_CHANGES = ("", "repair_steps=0", "trust=0", "effort=1", "anchor=0")
 
 
 def standard() -> Iterator[Sequence[str]]:

@@ -75,6 +75,8 @@ def _aligned(matrix: np.ndarray) -> np.ndarray:
 
 
 def _numbers(value: Any, name: str, dtype: Any) -> Any:
+    if isinstance(value, jax.Array) and value.dtype == dtype:  # A third of a small call's time.
+        return value
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
     try:
         array = jnp.asarray(value) if on_device else np.asarray(value)

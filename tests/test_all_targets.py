@@ -107,10 +107,11 @@ def test_a_planted_backdoor_is_found_and_trained_away(tiny, digits):
     assert success < 0.05 and accuracy >= rates(clean)[0] - 0.02
 
 
-def test_without_the_repair_it_is_fedavg_with_more_epochs_and_a_longer_step(tiny):
+@pytest.mark.parametrize(("rate", "boosted"), [(0.3, 0.45), (0.8, 1.0), (1.2, 1.2)])
+def test_without_the_repair_it_is_fedavg_with_more_epochs_and_a_longer_step(tiny, rate, boosted):
     defense = AllTargets(steps=1, repair_steps=0, effort=3, memory=0.75)
-    _, before, after, _ = first_round(tiny(defense=defense, local_epochs=2))
-    expected = flat(first_round(tiny(local_epochs=6, server_lr=1.5))[2].params)
+    _, before, after, _ = first_round(tiny(defense=defense, local_epochs=2, server_lr=rate))
+    expected = flat(first_round(tiny(local_epochs=6, server_lr=boosted))[2].params)
     np.testing.assert_allclose(flat(after.params), expected, atol=1e-6)
     reference = 0.75 * flat(before.params) + 0.25 * expected
     np.testing.assert_allclose(flat(after.defense.reference), reference, atol=1e-6)

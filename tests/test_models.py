@@ -120,7 +120,7 @@ class Own(nn.Module):
 
 
 def test_an_own_model_takes_the_same_round_with_and_without_the_fast_kernels(tiny, monkeypatch):
-    experiment = tiny(model=Own(), batch_size=200, defense="all_targets(steps=2)")
+    experiment = tiny(model=Own(), batch_size=200, defense="stamping(steps=2)")
     _, _, fast, _ = first_round(experiment, chunk_size=2)
     monkeypatch.setattr("fljax.kernels.rewrite.on_cpu", lambda: False)
     _, _, plain, _ = first_round(experiment)

@@ -254,9 +254,7 @@ def test_a_dispatch_ends_where_the_run_diverges(tiny, scale, monkeypatch):
 
 @pytest.mark.slow
 def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request):
-    experiment = tiny(
-        model="lenet5", attack="dba(epochs=1)", defense="all_targets(steps=2)", rounds=2
-    )
+    experiment = tiny(model="lenet5", attack="dba(epochs=1)", defense="stamping(steps=2)", rounds=2)
     expected = run(experiment)
     jax.clear_caches()
     request.getfixturevalue("as_if_on_a_gpu")

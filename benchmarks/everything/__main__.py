@@ -7,7 +7,7 @@ from pathlib import Path
 
 from absl import app, flags, logging
 
-from benchmarks import common, limits, rules
+from benchmarks import common, machine, rules
 from benchmarks.everything import files, runs
 from benchmarks.everything.sizes import SIZES, Size
 from fljax import aggregators, attacks
@@ -30,8 +30,8 @@ def calls(size: Size, folder: Path, bandwidth: float) -> None:
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # JAX lists each backend that it does not find.
     Placement.start(None, most=1)
-    flops, bandwidth = limits.flops(), limits.bandwidth()
-    print(f"{common.machine()}: {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s.")
+    flops, bandwidth = machine.flops(), machine.bandwidth()
+    print(f"{machine.describe()}: {flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s.")
     parts: dict[str, Callable[[Size, Path], None]] = {
         "models": functools.partial(runs.models, flops=flops),
         "calls": functools.partial(calls, bandwidth=bandwidth),

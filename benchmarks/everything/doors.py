@@ -13,7 +13,7 @@ import pandas as pd
 from absl import flags
 
 import fljax
-from benchmarks.common import seconds
+from benchmarks.machine import seconds
 from fljax.study.presets import Fields
 
 _DOORS = ["library", "command"]

@@ -10,9 +10,9 @@ from unittest import mock
 
 import fljax
 from benchmarks import generate
-from benchmarks.common import seconds
 from benchmarks.everything import doors
 from benchmarks.everything.sizes import Size
+from benchmarks.machine import seconds
 
 
 def readers(size: Size, folder: Path) -> None:

@@ -48,7 +48,7 @@ class AllTargets(Defense, name="all_targets"):
     trust: Share = 0.95  # The share of the reference's response to a stamp that may stay.
     memory: Share = 0.995  # The share of the reference that outlasts a round.
     effort: Count = 2  # Multiplies the honest clients' epochs.
-    boost: Positive = 1.5  # Multiplies their updates, which costs no time.
+    boost: Positive = 1.5  # Multiplies their updates, but by no more than 1 / server_lr.
 
     @classmethod
     def class_for(cls, call: spelling.Call) -> type[Defense]:
@@ -75,9 +75,9 @@ class AllTargets(Defense, name="all_targets"):
         recipe = dataclasses.replace(client.recipe, epochs=self.passes(client.recipe))
         local, state = super().train(dataclasses.replace(client, recipe=recipe))
         change = optax.tree.sub(local.params, client.weights.params)
-        return local._replace(
-            params=optax.tree.add_scale(local.params, self.boost - 1, change)
-        ), state
+        # A step beyond the clients' mean can make clean training swing.
+        boost = jnp.minimum(self.boost, jnp.maximum(1 / client.server_lr, 1))
+        return local._replace(params=optax.tree.add_scale(local.params, boost - 1, change)), state
 
     def after_round(self, key: jax.Array, state: AllTargetsState, server: Server) -> Any:
         def search(shared: Any, share: Any) -> Sensitivity:

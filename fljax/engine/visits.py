@@ -69,7 +69,8 @@ class _Briefing(NamedTuple):
     def _client(self, visit: _Visit) -> Client:
         key = jax.random.fold_in(self.key, visit.number)
         data, plan = self.federation.client_data(visit.number), self.plan
-        return Client(key, plan.model, self.weights, data, plan.recipe, self.message, visit.memory)
+        given = (self.weights, data, plan.recipe, self.message, visit.memory)
+        return Client(key, plan.model, *given, server_lr=plan.server_lr)
 
 
 def train_clients(
