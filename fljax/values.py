@@ -83,6 +83,8 @@ def conform(value: Any, hint: Any, label: str) -> Any:
         >>> conform(1, Share, "threshold")
         1.0
     """
+    if value is None and types.NoneType in getattr(hint, "__args__", ()):
+        return None  # The usual case in a one-shot call, where microseconds count.
     converted = _convert(value, hint)
     if converted is _MISFIT:
         raise SettingError(f"{label} must be {_describe(hint)}, not {value!r}.")

@@ -173,3 +173,19 @@ def test_of_equal_rows_a_rule_takes_the_first(rule):
         assert list(taken) == sorted(taken, reverse=True)
         split += taken.any() and not taken.all()
     assert split
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (7, 1001), (300, 33)])
+@pytest.mark.parametrize("size", [1e-20, 1, 1e12, 9e14, 2e15, 1e25, 3e38, np.inf, np.nan])
+def test_the_plain_mean_screens_rows_even_if_they_cancel(shape, size):
+    rows = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    rows[:2, -1] = size, -size
+    valid = rows[np.square(rows, dtype=np.float64).sum(1) <= 1e30]
+    expected = valid.sum(0, dtype=np.float64) / max(len(valid), 1)
+    rounding = 1e-6 * np.abs(valid).max(0, initial=0)
+    assert np.all(np.abs(get("fedavg")(rows) - expected) <= rounding)
+
+
+def test_the_plain_mean_passes_on_small_gradients():
+    gradient = jax.grad(lambda rows: 1e-20 * get("fedavg")(rows).sum())(jnp.ones((4, 3)))
+    np.testing.assert_allclose(gradient, np.full((4, 3), 2.5e-21), rtol=1e-6)

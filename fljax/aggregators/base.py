@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from fljax import spelling
 from fljax.aggregators.updates import Aggregate, Updates
 from fljax.components import Component, Setup
-from fljax.values import Index, require
+from fljax.values import Index, SettingError, require
 
 
 class Aggregator(Component, abc.ABC, kind="aggregator"):
@@ -103,11 +103,11 @@ class Tolerant(Aggregator):
     def check(self, setup: Setup) -> None:
         count = setup.clients_per_round
         largest = max(int(self.largest_f(count)), 0)
-        require(
-            self.f is None or self.f <= largest,
-            f"The aggregator {self.spell().partition('(')[0]} cannot have f={self.f} with {count} "
-            f"updates in a round. The largest legal f is {largest}.",
-        )
+        if self.f is not None and self.f > largest:  # Spelling would slow each one-shot call.
+            raise SettingError(
+                f"The aggregator {self.spell().partition('(')[0]} cannot have f={self.f} with "
+                f"{count} updates in a round. The largest legal f is {largest}."
+            )
 
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
         f = self.assumed(updates.count, updates.f)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax.aggregators.base import Aggregator
+from fljax.aggregators.mean import FedAvg
 from fljax.aggregators.mixing import PreAggregator
-from fljax.aggregators.updates import Aggregate, Updates
+from fljax.aggregators.updates import Aggregate, Updates, mean_if_valid
 from fljax.arrays import as_array, as_matrix, call, check_values, in_float32
 from fljax.components import Setup
 from fljax.values import require
@@ -40,6 +41,8 @@ class Rule:
         Args:
             context: As in `step`.
         """
+        if type(self.aggregator) is FedAvg and not context:
+            return call(_plain_mean, as_matrix(updates, "updates"))
         return call(_result, self.aggregator, *self._inputs(updates, **context))
 
     @in_float32
@@ -184,3 +187,14 @@ def _result(
         updates = context.updates(rows)
         return aggregator.mix(context.random_key(), updates).updates.rows.stored()
     return _step(aggregator, setup, context, rows, state, entries)[0].params
+
+
+@jax.jit
+def _plain_mean(rows: jax.Array) -> jax.Array:
+    """FedAvg with no context. Only rows that may be invalid are read twice, to screen them."""
+
+    def screened() -> jax.Array:
+        return Context().updates(rows).mean().params
+
+    mean = mean_if_valid(rows)
+    return jax.lax.cond(jnp.isfinite(mean).all(), lambda: mean, screened)

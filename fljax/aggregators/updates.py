@@ -1,6 +1,7 @@
 """What a rule is given, and what it returns."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -16,6 +17,23 @@ MAX_SQUARED_NORM = 1e30  # Keeps every later square finite in float32.
 def is_valid(squared_norm: jax.Array, buffers_are_finite: jax.Array) -> jax.Array:
     """False for an update that holds NaN, infinity or values too large to square."""
     return (squared_norm <= MAX_SQUARED_NORM) & buffers_are_finite
+
+
+@jax.custom_jvp
+def mean_if_valid(rows: jax.Array) -> jax.Array:
+    """The mean of `[n, d]`, in one pass. It is finite only if every row is valid.
+
+    The product is scaled by a power of 2, which rounds nothing, so that a value large enough to
+    make its row invalid overflows whatever it is added to.
+    """
+    count, width = rows.shape
+    largest, overflow = math.sqrt(MAX_SQUARED_NORM / width), 4 * float(jnp.finfo(rows.dtype).max)
+    scale = 2.0 ** math.ceil(math.log2(count * overflow / largest))
+    return matmul(jnp.full(count, scale / count), rows) / scale
+
+
+# Divided by that scale, a small gradient would vanish.
+mean_if_valid.defjvps(lambda tangent, mean, rows: tangent.mean(axis=0))
 
 
 class Aggregate(NamedTuple):
