@@ -23,12 +23,9 @@ def _powers(count: int) -> np.ndarray:
     return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
 
-def _both_axes(matrix: np.ndarray) -> np.ndarray:
-    return np.kron(matrix, matrix).astype(np.float32)
-
-
-_INPUT, _KERNEL = _both_axes(np.linalg.inv(_powers(6)).T), _both_axes(_powers(3))
-_OUTPUT = _both_axes(_powers(4).T)
+_INPUT, _KERNEL, _OUTPUT = (
+    matrix.astype(np.float32) for matrix in (np.linalg.inv(_powers(6)).T, _powers(3), _powers(4).T)
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +111,10 @@ class _Winograd:
 
 
 def _transform(matrix: np.ndarray, x: jax.Array) -> jax.Array:
-    return (matrix @ x.reshape(len(x), -1)).reshape(-1, *x.shape[1:])
+    """Applies the matrix down and across tiles whose values are on the first axis."""
+    new, old = matrix.shape
+    down = (matrix @ x.reshape(old, -1)).reshape(new, old, -1)
+    return (np.broadcast_to(matrix, (new, new, old)) @ down).reshape(-1, *x.shape[1:])
 
 
 _Form = _Patches | _Winograd
