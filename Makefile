@@ -8,9 +8,10 @@ UV := .tools/bin/uv
 
 .PHONY: install demo test test-slow lint lock reference benchmark benchmark-all benchmark-gpu
 
-# uv does nothing when the environment already matches the lock file.
+# uv does nothing when the environment already matches the lock file. Unlike pip, it compiles no
+# bytecode unless asked, which costs seconds in each process that cannot write its own.
 install: $(UV)
-	@UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --quiet --frozen --inexact \
+	@UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --quiet --frozen --inexact --compile-bytecode \
 		--python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(EXTRA:%=--extra %)
 
 $(UV):

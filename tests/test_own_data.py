@@ -154,5 +154,5 @@ def test_a_table_of_large_features_gets_a_warning(recwarn):
 
 def test_a_column_of_text_may_be_the_labels(tmp_path):
     (file := tmp_path / "a.csv").write_text("age,outcome\n" + "1,ill\n2,well\n" * 20)
-    with pytest.raises(ValueError, match=r"'ill' in 'outcome'.* name it with --label; else remove"):
+    with pytest.raises(ValueError, match=r"'ill' in 'outcome'.* Name it with --label or"):
         fljax.data.load(file)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fljax
 from fljax import data
 
 NAMES = np.array(["ant", "bee", "fly, big"])
@@ -96,3 +97,58 @@ def test_a_test_table_is_matched_by_column_name_and_label(tmp_path):
     (tmp_path / "test.csv").write_text("c,d,label,a\n3,2,bee,1\n")
     with pytest.raises(ValueError, match=r"has the columns \['b', 'd'\]"):
         data.load(tmp_path)
+
+
+SITES = np.array(["St Mary", "10", "North"])[np.arange(30) // 10]
+
+
+def with_sites(rows, sites=SITES, separator=","):
+    return [separator.join(pair) for pair in zip(["Site", *sites], rows, strict=True)]
+
+
+def load_sites(tmp_path, rows, column="site", label=""):
+    (tmp_path / "table.csv").write_text("\n".join(rows))
+    return data.load(tmp_path / "table.csv", label, column)
+
+
+@pytest.mark.parametrize(
+    ("rows", "column"),
+    [
+        (with_sites(lines()), "site"),
+        (with_sites(lines(header=("kind", "a", "b", "c"))), "SITE"),
+        (["Survey", "", *with_sites(lines(" ; "), separator=" ; ")], "site"),
+        (with_sites(lines())[1:], "1"),
+    ],
+)
+def test_a_column_gives_each_row_its_client_and_is_no_feature(tmp_path, rows, column):
+    dataset = load_sites(tmp_path, rows, column)
+    np.testing.assert_allclose(dataset.train.inputs, FEATURES[:27], atol=1e-6)
+    np.testing.assert_array_equal(dataset.train.labels, LABELS[:27])
+    np.testing.assert_array_equal(dataset.owners, [2] * 10 + [0] * 10 + [1] * 7)
+
+
+@pytest.mark.parametrize(
+    ("sites", "options", "message"),
+    [
+        (SITES, {"column": "sites"}, "no column 'sites'.*Did you mean site"),
+        (SITES, {"label": "site"}, "cannot be the same column"),
+        (SITES, {"column": ""}, "Name it with --label or --client_column"),
+        ([*SITES[:-1], ""], {}, "line 31 has nothing in 'site', where a client is needed"),
+        ([*SITES[:-1], "Total"], {}, "its last row is a total"),
+        ([*SITES[:-1], "north"], {}, "differ only in letter case"),
+    ],
+)
+def test_doubtful_clients_are_refused(tmp_path, sites, options, message):
+    sites = [site.replace("10", "East") for site in sites]
+    with pytest.raises(ValueError, match=message):
+        load_sites(tmp_path, with_sites(lines(), sites), **options)
+
+
+def test_a_run_follows_the_column_and_loads_with_it(tmp_path):
+    (file := tmp_path / "table.csv").write_text("\n".join(with_sites(lines())))
+    fields = {"model": "logistic", "clients_per_round": 2, "attackers": 0, "rounds": 1}
+    experiment = fljax.Experiment(data=file, client_column="site", partition="natural", **fields)
+    fljax.run(experiment, out=tmp_path / "run", progress=False)
+    assert len(fljax.load(tmp_path / "run").simulation.client_sizes) == 3
+    with pytest.raises(ValueError, match="client_column='site' names a column of a table"):
+        data.load("mnist_5k", client_column="site")

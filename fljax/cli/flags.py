@@ -51,7 +51,7 @@ SCAN = {
     "devices": "As in fljax run.",
     "out": "The folder for scan.json and scan.png. Default: the run's.",
 }
-_DATA = ("data", "label", "partition", "clients", "seed", "plot")
+_DATA = ("data", "label", "client_column", "partition", "clients", "seed", "plot")
 _TEXT_OPTIONS = ("out", "inverter", "data", "model", "coordinator", "dask")
 _SWITCHES = ("dry_run", "deterministic")
 

@@ -21,8 +21,8 @@ fljax simulates federated learning under attack.
   fljax sweep [flags]  Run a table of them. A flag that is given more than once is an axis.
   fljax report FOLDER  Rebuild the tables and the report of a sweep, even while it runs.
   fljax scan RUN       Look for a backdoor in a run's last model.
-  fljax data DATA      Count the samples, classes and clients. It takes --label, --partition,
-                       --clients and --seed, and --plot=FILE draws the split.
+  fljax data DATA      Count the samples, classes and clients. It takes --label, --client_column,
+                       --partition, --clients and --seed, and --plot=FILE draws the split.
   fljax list           Show the data sets, models, attacks, rules and defences.
 
 Examples:

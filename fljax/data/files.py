@@ -8,6 +8,7 @@ from pathlib import Path
 from fljax.data import archives, cache
 from fljax.data.dataset import Dataset
 from fljax.data.formats import cifar, federated, idx, images, npz, tables
+from fljax.data.formats.tables import Columns
 from fljax.values import SettingError, require
 
 MAX_FILES = 5_000_000
@@ -23,41 +24,41 @@ _FORMATS: dict[str, tuple[Callable[[Path], bool], Callable[..., Dataset]]] = {
 _MAIN_SHARE = 0.9  # Of the bytes. With less, a folder is not clearly of one format.
 
 
-def load(path: Path, label: str) -> Dataset:
+def load(path: Path, named: Columns) -> Dataset:
     """`read`, through the cache, and with the path in its errors."""
     try:
         if path.is_dir() and idx.find(path):  # Quick to read, and found without a full listing.
-            return read(path, label)
+            return read(path, named)
         files = _listing(path)
         state = "".join(f"{file} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for file, s in files)
-        return cache.cached(f"{path} {label}", state, lambda: read(path, label))
+        return cache.cached(f"{path} {named}", state, lambda: read(path, named))
     except (SettingError, OSError) as error:
         text = str(error)
         raise SettingError(text if text.startswith(str(path)) else f"{path}: {text}") from None
 
 
-def read(path: Path, label: str = "") -> Dataset:
+def read(path: Path, named: Columns) -> Dataset:
     """Reads a file, a folder or an archive."""
-    return dataclasses.replace(_read(path, label), source=str(path))
+    return dataclasses.replace(_read(path, named), source=str(path))
 
 
-def _read(path: Path, label: str, *, nested: bool = False) -> Dataset:
+def _read(path: Path, named: Columns, *, nested: bool = False) -> Dataset:
     if path.is_file() and archives.matches(path):
         require(not nested, "It holds only another archive. Unpack it first.")
         with archives.unpacked(path) as folder:
             try:
-                return _read(folder, label, nested=True)
+                return _read(folder, named, nested=True)
             except SettingError as error:
                 text = str(error).replace(f"{folder}{os.sep}", "").replace(str(folder), "It")
                 raise SettingError(text) from None
     if path.is_dir() and idx.find(path):
-        _refuse_label(label, "IDX files")
+        named.refuse("this holds IDX files")
         return Dataset.from_arrays(idx.read_folder(path), str(path))
 
     listing = [(Path(file), status.st_size) for file, status in _listing(path)]
     files = [file for file, _ in listing]
     if len(files) == 1 and archives.matches(files[0]):
-        return _read(files[0], label, nested=nested)
+        return _read(files[0], named, nested=nested)
     found = _main_format(listing)
     require(
         found or len(files) == 1,
@@ -66,13 +67,9 @@ def _read(path: Path, label: str, *, nested: bool = False) -> Dataset:
     name, chosen = found or (_TABLES, files)  # A lone file of any other name is tried as a table.
     root = path if path.is_dir() else path.parent
     if name == _TABLES:
-        return tables.read(chosen, root, label)
-    _refuse_label(label, name)
+        return tables.read(chosen, root, named)
+    named.refuse(f"this holds {name}")
     return _FORMATS[name][1](chosen, root)
-
-
-def _refuse_label(label: str, name: str) -> None:
-    require(not label, f"label={label!r} names a column of a table, but this holds {name}.")
 
 
 def _main_format(listing: Sequence[tuple[Path, int]]) -> tuple[str, list[Path]] | None:

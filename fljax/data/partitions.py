@@ -81,8 +81,8 @@ class Natural(Partition, name="natural"):
     def num_clients(self, dataset: Dataset, wanted: int) -> int:
         require(
             dataset.num_clients,
-            "The partition natural needs data with client ids: LEAF JSON, TFF HDF5, or an array "
-            "of them. Use dirichlet, shards or iid for this data.",
+            "The partition natural needs data with client ids: LEAF JSON, TFF HDF5, a table with "
+            "--client_column, or an array of them. Use dirichlet, shards or iid for this data.",
         )
         return dataset.num_clients
 

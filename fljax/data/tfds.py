@@ -19,6 +19,7 @@ from fljax import spelling
 from fljax.data import archives, cache, files
 from fljax.data.assembly import Part, assemble
 from fljax.data.dataset import Dataset
+from fljax.data.formats.tables import Columns
 from fljax.values import SettingError, require, suggest
 
 DOWNLOADED = {
@@ -118,8 +119,8 @@ def _unreachable(url: str) -> str | None:
 def _read(folder: Path, emnist_config: str) -> Dataset:
     for archive in folder.glob("*.zip"):  # EMNIST's, which holds every variant.
         with archives.unpacked(archive, f"emnist-{emnist_config}-") as variant:
-            return files.read(variant)
-    return files.read(folder)
+            return files.read(variant, Columns())
+    return files.read(folder, Columns())
 
 
 def _prepared(name: str) -> Dataset:

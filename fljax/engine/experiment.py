@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from fljax.values import (
@@ -41,6 +41,7 @@ class Experiment:
 
     data: Any = _setting("mnist_5k", "A name from `fljax list`, or a file, folder or archive.")
     label: str = _setting("", "A table's column of labels. Default: label, or else the first.")
+    client_column: str = _setting("", "A table's column of client ids, for --partition=natural.")
     model: Any = _setting(
         None, "A name or a linen module. Default: cnn, resnet18 or mlp, by the data."
     )
@@ -106,6 +107,11 @@ class Experiment:
         if isinstance(self.attackers, int):
             return self.attackers
         return math.floor(self.attackers * self.clients + 0.5)
+
+
+def source_of(fields: Mapping[str, Any]) -> tuple[Any, str, str]:
+    """The arguments of `data.load`. The flags of an earlier release may name no columns."""
+    return fields["data"], fields.get("label", ""), fields.get("client_column", "")
 
 
 def check_names(names: Iterable[str]) -> None:

@@ -19,7 +19,7 @@ from fljax.data import Partition, Samples
 from fljax.engine import archive, hosts, memory, origin
 from fljax.engine.dispatch import Dispatcher, Played, Snapshot
 from fljax.engine.execution import Execution
-from fljax.engine.experiment import Experiment, write_value
+from fljax.engine.experiment import Experiment, source_of, write_value
 from fljax.engine.federation import Federation, with_population
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose, key_for
@@ -77,7 +77,7 @@ class Simulation:
             )
             self.execution = Execution(devices, chunk_size, rounds_per_dispatch, deterministic)
             self.partition = Partition.resolve(experiment.partition)
-            self.dataset = dataset or data.load(experiment.data, experiment.label)
+            self.dataset = dataset or data.load(*source_of(vars(experiment)))
             _warn_of_large_features(self.dataset.test.inputs)
             self.experiment = with_population(experiment, self.dataset, self.partition)
             self._federation = Federation.build(self.dataset, self.partition, self.experiment)

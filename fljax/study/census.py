@@ -6,7 +6,7 @@ import numpy as np
 
 from fljax import data
 from fljax.data import Dataset, Partition
-from fljax.engine.experiment import Experiment
+from fljax.engine.experiment import Experiment, source_of
 from fljax.engine.federation import Federation, with_population
 from fljax.values import SettingError
 
@@ -19,7 +19,7 @@ def describe(experiment: Experiment, *, by_client: bool, plot: str | None = None
     Args:
         by_client: Whether to show the data's own clients, if it has any, and not the partition's.
     """
-    dataset = data.load(experiment.data, experiment.label)
+    dataset = data.load(*source_of(vars(experiment)))
     if by_client and dataset.owners is not None:
         owners, labels = dataset.owners, dataset.train.labels
         count, origin = dataset.num_clients, "in the data"

@@ -23,7 +23,8 @@ from fljax.engine.simulation import Simulation
 
 _LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
 INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))  # Where other code than yours is.
-_ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": "", "precision": "float32"}
+_ADDED_SINCE_NAMES = {"precision": "float32", "client_column": ""}  # Of files, which are hashes.
+_ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": ""} | _ADDED_SINCE_NAMES
 _ADDED_ARGUMENTS = {  # Release by release.
     "stamping": ["inverter=neural_cleanse"],
     "lin": [
@@ -77,8 +78,8 @@ def upgraded(stored: Mapping[str, str]) -> dict[str, str]:
 
 
 def for_naming(identity: Mapping[str, str]) -> dict[str, str]:
-    """Without the default precision, so that files that were stored before it keep their names."""
-    return {k: v for k, v in identity.items() if (k, v) != ("precision", "float32")}
+    """Without the later fields at their defaults, so that stored files keep their names."""
+    return {k: v for k, v in identity.items() if (k, v) not in _ADDED_SINCE_NAMES.items()}
 
 
 def folder_name(identity: Mapping[str, str], kinds: Sequence[str], mark: str) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fljax import data
 from fljax.engine import archive
-from fljax.engine.experiment import Experiment, check_names, read_value
+from fljax.engine.experiment import Experiment, check_names, read_value, source_of
 from fljax.engine.simulation import Simulation
 from fljax.engine.state import State
 from fljax.models import Model, Weights
@@ -85,7 +85,7 @@ class _Stored:
         return model
 
     def dataset(self) -> data.Dataset:
-        return data.load(self._fields["data"], self._fields.get("label", ""))
+        return data.load(*source_of(self._fields))
 
     def simulation(self) -> Simulation:
         return Simulation(Experiment(**self._fields))

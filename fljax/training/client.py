@@ -22,7 +22,7 @@ class Client:
     recipe: Recipe
     message: Any  # What the defence sent from the server.
     state: Any  # What the defence left with this client on its last visit.
-    server_lr: Any = dataclasses.field(default=1.0, kw_only=True)
+    server_lr: Any = dataclasses.field(default=1.0, kw_only=True)  # The public server rate.
 
     def stream(self, number: int) -> jax.Array:
         """A key for a plug-in's own draws, which leaves the order of the batches as it is."""

@@ -13,7 +13,7 @@ import jax
 from fljax import data
 from fljax.engine.dispatch import release_rounds
 from fljax.engine.execution import Execution
-from fljax.engine.experiment import Experiment
+from fljax.engine.experiment import Experiment, source_of
 from fljax.engine.simulation import Metrics, Simulation
 from fljax.study import files
 from fljax.study.compilation import keep_compiled_programs
@@ -123,7 +123,7 @@ def attempt_on_worker(parcel: Parcel, logs: bool, caches: bool) -> tuple[str | N
 
     def dataset() -> data.Dataset:
         if task.identity["data"] not in _PROCESS.datasets:
-            loaded = data.load(task.fields["data"], task.fields["label"])
+            loaded = data.load(*source_of(task.fields))
             _PROCESS.datasets = {identify_data(loaded): loaded}
         return next(iter(_PROCESS.datasets.values()))
 

@@ -11,7 +11,7 @@ import jax
 
 from fljax import data
 from fljax.engine.execution import Execution
-from fljax.engine.experiment import Experiment
+from fljax.engine.experiment import Experiment, source_of
 from fljax.engine.plan import Plan
 from fljax.engine.simulation import Simulation
 from fljax.study import folder as names
@@ -52,10 +52,10 @@ class Builder:
         (self.execution or Execution()).start(most=1)
 
     def dataset(self, point: Point) -> data.Dataset:
-        source, label = point.fields["data"], point.fields["label"]
-        key = (source if isinstance(source, str | os.PathLike) else id(source), label)
+        source, *columns = source_of(point.fields)
+        key = (source if isinstance(source, str | os.PathLike) else id(source), *columns)
         if key not in self._datasets:
-            self._datasets[key] = data.load(source, label)
+            self._datasets[key] = data.load(source, *columns)
         return self._datasets[key]
 
     def simulation(self, point: Point) -> Simulation:
