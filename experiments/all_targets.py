@@ -12,19 +12,17 @@ from fljax.study.presets import PRESETS, Fields
 from fljax.study.summary import WINDOW
 from fljax.values import require, suggest
 
-PARTS = flags.DEFINE_multi_enum(
-    "part", ["standard", "lasting", "attacks"], ["standard", "lasting", "attacks", "ablation"], ""
-)
+_PARTS = ["standard", "lasting", "attacks"]
+PARTS = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "Only these tables.")
 MNIST = flags.DEFINE_string("mnist", "mnist", "Where MNIST is, if it is not fetched by name.")
 FASHION = flags.DEFINE_string("fashion", "fashion_mnist", "The same for Fashion-MNIST.")
 SEEDS = flags.DEFINE_multi_integer("seed", None, "Only these, of 0 to 2.", 0, 2)
-ROWS = flags.DEFINE_multi_string("row", None, "Only these rows of `attacks` or `ablation`.")
+ROWS = flags.DEFINE_multi_string("row", None, "Only these rows of `attacks`.")
 TINY = flags.DEFINE_boolean("tiny", False, "Only checks the script, on the embedded digits.")
 OUT = flags.DEFINE_string("out", "runs/all_targets", "The folder for the runs.")
 
-# Target, row and column, by seed. No value was chosen on the final set.
+# Target, row and column, by seed. No value was chosen on these.
 FINAL = {0: (5, 23, 2), 1: (0, 1, 9), 2: (9, 11, 17)}
-DEVELOPMENT = {100: (7, 24, 18), 101: (4, 0, 0), 102: (1, 12, 1), 103: (8, 2, 15)}
 
 _LONG, _LATE = 200, 50
 _SHORT: Fields = {"server_lr": 1.0, "rounds": 20}  # Attacks take hold sooner at this rate.
@@ -32,13 +30,11 @@ _TINY: Fields = {"data": "mnist_5k", "model": "logistic", "clients": 20, "pretra
 _DEFENCES: dict[str, Fields] = {
     "No defence": {},
     "`all_targets`": {"defense": "all_targets"},
-    "`stamping`": {"defense": "stamping"},
     "`lin`": {"defense": "lin"},
     "`flip(budget=0.05)`": {"defense": "flip(budget=0.05)"},
     "FLAME": {"aggregator": "flame"},
     "FLTrust": {"aggregator": "fltrust"},
 }
-_CHANGES = ("", "repair_steps=0", "trust=0", "effort=1", "anchor=0")
 
 
 def standard() -> Iterator[Sequence[str]]:
@@ -81,18 +77,8 @@ def attacks() -> Iterator[Sequence[str]]:
         yield name, *_sweep(f"attacks-{name}", _SHORT | _DEFENCES[name] | {"seed": 0}, columns)
 
 
-def ablation() -> Iterator[Sequence[str]]:
-    columns = {f"`{name}`": {"attack": f"{name}({_place(103)})"} for name in ("dba", "badnets")}
-    yield "Defence", *columns
-    for name in _chosen([f"all_targets({change})" for change in _CHANGES]):
-        yield (
-            f"`{name}`",
-            *_sweep(f"ablation-{name}", _SHORT | {"defense": name, "seed": 103}, columns),
-        )
-
-
 def _place(seed: int) -> str:
-    return "target={}, row={}, col={}".format(*(FINAL | DEVELOPMENT)[seed])
+    return "target={}, row={}, col={}".format(*FINAL[seed])
 
 
 def _fashion() -> Fields:
@@ -147,7 +133,7 @@ def _percent(rate: Any) -> str:
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)  # JAX lists each backend that it does not find.
     fljax.keep_compiled_programs()
-    tables = {table.__name__: table for table in (standard, lasting, attacks, ablation)}
+    tables = {table.__name__: table for table in (standard, lasting, attacks)}
     try:
         for part in PARTS.value:
             head, *body = tables[part]()

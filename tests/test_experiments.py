@@ -121,4 +121,3 @@ def test_the_script_of_all_targets_fills_its_tables(tmp_path):
         return [len(re.findall(r"\d / \d", line)) for line in text.splitlines() if " / " in line]
 
     assert rows("--seed=0", "--row=all_targets") == [2, 2, 1, 1, 7]
-    assert rows("--part=ablation", "--row=all_targets(trust=0)") == [2]
