@@ -3,7 +3,7 @@ VENV ?= .venv
 EXTRA ?=
 BIN := $(VENV)/bin
 # Most tests wait for the compiler, so they run side by side.
-PYTEST := $(BIN)/pytest -n auto --maxprocesses=4 --dist=loadfile
+PYTEST := $(BIN)/pytest -n auto --maxprocesses=4
 UV := .tools/bin/uv
 
 .PHONY: install demo test test-slow lint lock reference benchmark benchmark-all benchmark-gpu
@@ -22,10 +22,10 @@ demo: install
 	$(BIN)/python experiments/demo.py
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --dist=loadfile -m "not slow"
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) --dist=worksteal -m slow
 
 lint: install
 	$(UV) lock --quiet --check

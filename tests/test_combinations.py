@@ -29,8 +29,11 @@ VARIANTS = [
 
 
 @pytest.fixture(autouse=True)
-def release_each_program():
+def compile_quickly_and_release():
+    """Other modules run each method optimised. Here that would double the time."""
+    jax.config.update("jax_disable_most_optimizations", True)
     yield
+    jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()
     gc.collect()
 

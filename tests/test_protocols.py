@@ -95,7 +95,8 @@ def test_a_defence_is_handed_nothing_of_the_attack_and_no_single_update():
         return {field.name for field in dataclasses.fields(cls)}
 
     assert names(Server) == {"model", "weights", "root", "split"}
-    assert names(Client) == {"key", "model", "weights", "data", "recipe", "message", "state"}
+    public = {"key", "model", "weights", "recipe", "message", "server_lr"}
+    assert names(Client) == public | {"data", "state"}
     assert not any("attack" in name or "target" in name for name in names(Setup))
 
 
