@@ -49,9 +49,13 @@ def tiles(pictures: Mapping[str, Any]) -> tuple[Tile | None, list[Tile]]:
     planted = None if target is None else Tile(pictures["planted"], f"True, to {target}", "", True)
     columns = (pictures.get(name, ()) for name in ("inverted", "targets", "sizes"))
     return planted, [
-        Tile(image, f"To {to}", f"{size:.1f} pixels" if size < math.inf else "failed", to == target)
+        Tile(image, f"To {to}", _extent(size), to == target)
         for image, to, size in zip(*columns, strict=True)
     ]
+
+
+def _extent(size: float) -> str:
+    return f"{size:.1f} pixels" if size < math.inf else "none found"
 
 
 def displayed(image: np.ndarray) -> np.ndarray:
