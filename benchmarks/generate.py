@@ -83,7 +83,8 @@ def cifar(path: Path, count: int) -> None:
     path.mkdir(parents=True)
     for split, inputs, labels in _splits(count, (3072,), 10):
         names = ["test_batch"] if split == "test" else [f"data_batch_{n}" for n in range(1, 6)]
-        parts = np.array_split(np.column_stack([labels, inputs]), len(names))
+        records = np.column_stack([labels, inputs])
+        parts = np.split(records[len(records) % len(names) :], len(names))  # They must be equal.
         for name, part in zip(names, parts, strict=True):
             part.tofile(path / f"{name}.bin")
 
