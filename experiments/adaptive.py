@@ -20,7 +20,7 @@ _OWN_RULES = ("DropContrary", "Reputation")
 RULES = flags.DEFINE_multi_string(
     "aggregator",
     ["median", "trimmed_mean", "multi_krum", *(f"tests.own_rule.{name}" for name in _OWN_RULES)],
-    "The rules. Built-in ones assume a fifth of the clients to attack, unless given f.",
+    "The rules. Built-in ones assume as many attackers as there are, unless given f.",
 )
 ATTACKERS = flags.DEFINE_integer("attackers", 2, "Of each round's 10 clients.")
 SEEDS = flags.DEFINE_list("seeds", "0,1,2", "The seeds.")
@@ -28,7 +28,7 @@ OUT = flags.DEFINE_string("out", "runs/adaptive.csv", "A table with a row for ea
 
 WITHOUT_POOL = ["sign_flip", "gaussian", "label_flip", "gradient_ascent"]
 WITH_POOL = [
-    *("lie()", "lie(z=1.5)", "lie(z=-1.5)", "ipm(epsilon=0.1)", "ipm(epsilon=2)", "mimic()"),
+    *("lie(formula=quantile)", "lie(z=1.5)", "lie(z=-1.5)", "ipm(epsilon=0.1)", "ipm(epsilon=2)", "mimic()"),
     *("fang_krum()", "fang_trim()"),
     "oblivion(importance=updates, epsilon=0.5, high=1.5, low=0.5, beta_few=0.9, beta_many=0.5, "
     "xi_few=0.5, xi_many=0.1)",

@@ -42,9 +42,13 @@ def as_matrix(value: Any, name: str) -> Any:
     return _aligned(matrix) if isinstance(matrix, np.ndarray) else matrix
 
 
-def call(program: Callable[..., _R], *arguments: Any) -> _R:
-    """Runs a program. JAX may read NumPy input in place, so it waits if there is any."""
-    result = program(*arguments)
+def call(program: Callable[..., _R], *arguments: Any, versions: Any = None) -> _R:
+    """Runs a program. JAX may read NumPy input in place, so it waits if there is any.
+
+    Args:
+        versions: A `fingerprint.Versions`, if the program holds a user's code.
+    """
+    result = versions.run(program, *arguments) if versions else program(*arguments)
     on_host = any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(arguments))
     return jax.block_until_ready(result) if on_host else result
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
@@ -71,6 +71,11 @@ class Component:
 
     __delattr__ = __setattr__
 
+    @property
+    def revision(self) -> int:
+        """Rises when the results of a built-in method change, so that no older run is reused."""
+        return 1
+
     def check(self, setup: Setup) -> None:
         """Raises `ValueError`, with the remedy, if this cannot work in `setup`."""
 
@@ -84,18 +89,12 @@ class Component:
         else:
             call = spelling.Call(getattr(value, "__name__", type(value).__name__))
         if isinstance(value, type) and issubclass(value, cls):
-            value = value.class_for(call)
             value = construct(value, value.bind_call(call))
         else:
             require(
                 not (call.args or call.kwargs), f"{call.name} takes no arguments as {cls.kind}."
             )
         return _conformed(value if isinstance(value, cls) else cls.adapt(value), call.name)
-
-    @classmethod
-    def class_for(cls, call: spelling.Call) -> type["Component"]:
-        """The class that a spelling with this one's name means."""
-        return cls
 
     @classmethod
     def bind_call(cls, call: spelling.Call) -> dict[str, Any]:
@@ -119,17 +118,44 @@ class Component:
 
     def brief(self) -> str:
         """A name for tables: the spelling without defaults, and without what has no spelling."""
-        spelt, parts = {v: k for k, v in self.spelt_as.items()}, []
+        spelt, shown = {v: k for k, v in self.spelt_as.items()}, []
         for name, value in self.settings().items():
             text, default = _brief(value), getattr(type(self), spelt.get(name, name), ...)
-            parts += [f"{name}={text}"] * (text != _brief(default))
+            shown += [f"{name}={text}"] * (text != _brief(default))
         name = (name_of(type(self), self.named) or type(self).__name__).rpartition(".")[2]
-        return f"{name}({', '.join(parts)})" if parts else name
+        return f"{name}({', '.join(shown)})" if shown else name
 
     def settings(self) -> dict[str, Any]:
         """The fields, by the names that a spelling uses."""
         names = field_hints(type(self))
         return {self.spelt_as.get(name, name): getattr(self, name) for name in names}
+
+
+def parts(value: Any) -> Iterator[Any]:
+    """A component, and the values of its fields at any depth."""
+    if not isinstance(value, tuple):
+        yield value
+    inside = vars(value).values() if isinstance(value, Component) else ()
+    for part in value if isinstance(value, tuple) else inside:
+        yield from parts(part)
+
+
+def is_built_in(value: Any) -> bool:
+    """Whether fljax defines the class of this object."""
+    return type(value).__module__.startswith("fljax.")
+
+
+def has_users_code(component: Component) -> bool:
+    """Whether it is, or holds, a class or a function that fljax does not define."""
+    return any(
+        not is_built_in(part) if isinstance(part, Component) else callable(part)
+        for part in parts(component)
+    )
+
+
+def overrides(plug_in: Any, base: type, *hooks: str) -> list[str]:
+    """Those of these methods of `base` that its class replaces."""
+    return [hook for hook in hooks if getattr(type(plug_in), hook) is not getattr(base, hook)]
 
 
 def _brief(value: Any) -> str:
@@ -205,3 +231,22 @@ def _flatten(cls: type, component: Component) -> tuple[tuple[Any, ...], tuple[An
 def _unflatten(cls: type, static_values: tuple[Any, ...], traced_values: Any) -> Any:
     traced, static = _traced_and_static(cls)
     return cls(**dict(zip(traced + static, (*traced_values, *static_values), strict=True)))
+
+
+class Logging(Component):
+    """A plug-in whose state, a dict, can hold numbers for `metrics.csv`."""
+
+    logged: ClassVar[tuple[str, ...]] = ()  # Their names.
+
+    def numbers(self, state: Any) -> dict[str, Any]:
+        """The entries of its state that `logged` names."""
+        for name in self.logged:
+            require(
+                isinstance(state, Mapping) and name in state and np.ndim(state[name]) == 0,
+                f"{type(self).__name__} logs {name!r}, so its state must be a dict that has one "
+                "number under that name.",
+            )
+        return {name: state[name] for name in self.logged}
+
+    def _first_numbers(self) -> Any:
+        return dict.fromkeys(self.logged, 0.0) or ()

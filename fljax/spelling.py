@@ -127,18 +127,19 @@ def is_literal(value: Any) -> bool:
 
 def write(name: str | None, arguments: Mapping[str, str], owner: Any) -> str:
     """Joins a name and its spelt arguments; gives a placeholder for `owner` if one is missing."""
-    parts = [text if _is_placeholder(text) else f"{key}={text}" for key, text in arguments.items()]
+    parts = [text if is_placeholder(text) else f"{key}={text}" for key, text in arguments.items()]
     return write_call(name, parts, owner)
 
 
 def write_call(name: str | None, parts: Sequence[str], owner: Any) -> str:
     """`write` for arguments without names."""
-    if name is None or any(map(_is_placeholder, parts)):
+    if name is None or any(map(is_placeholder, parts)):
         return placeholder(owner)
     return f"{name}({', '.join(parts)})" if parts else name
 
 
-def _is_placeholder(text: str) -> bool:
+def is_placeholder(text: str) -> bool:
+    """Whether this stands for an object that has no spelling."""
     return text.startswith(_PYTHON_OBJECT)
 
 
@@ -156,7 +157,7 @@ def placeholder(value: Any) -> str:
 def refuse_placeholder(text: str, kind: str) -> None:
     """Explains why a run that was given a Python object cannot be repeated from its flags."""
     require(
-        not _is_placeholder(text),
+        not is_placeholder(text),
         f"The {kind} was {text}, which flags cannot spell. Repeat the run from Python, or give "
         f"the {kind} again after --flagfile.",
     )

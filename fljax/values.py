@@ -99,6 +99,8 @@ def _convert(value: Any, hint: Any) -> Any:
         fits = value is not _MISFIT and all(b.low <= value <= b.high for b in bounds)
         return value if fits else _MISFIT
     if origin in (typing.Union, types.UnionType):
+        if isinstance(value, float) and mentions(hint, float):  # As a share, 1.0 is not one client.
+            parts = tuple(part for part in parts if mentions(part, float))
         options = (_convert(value, part) for part in parts)
         return next((option for option in options if option is not _MISFIT), _MISFIT)
     if origin is Literal:
@@ -111,6 +113,8 @@ def _convert(value: Any, hint: Any) -> Any:
     if hint in (int, float):
         # NumPy and JAX scalars, as a loop over an array gives them.
         value = value.item() if getattr(value, "ndim", None) == 0 else value
+        if hint is int and isinstance(value, float) and value.is_integer():  # As 1e3 is.
+            return int(value)
         kind = numbers.Integral if hint is int else numbers.Real
         fits = isinstance(value, kind) and not isinstance(value, bool) and value == value
         return hint(value) if fits else _MISFIT

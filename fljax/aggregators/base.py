@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from fljax import spelling
 from fljax.aggregators.updates import Aggregate, Updates
-from fljax.components import Component, Setup
+from fljax.components import Component, Logging, Setup
 from fljax.values import Index, SettingError, require
 
 
-class Aggregator(Component, abc.ABC, kind="aggregator"):
+class Aggregator(Logging, abc.ABC, kind="aggregator"):
     """A rule. Its methods are pure, so an attack can probe it without changing it."""
 
     @property
@@ -45,9 +45,13 @@ class Aggregator(Component, abc.ABC, kind="aggregator"):
         """The rule with this f wherever it takes one and was told none."""
         return self
 
+    def expecting(self, attackers: int, count: int) -> Self:
+        """The rule for a simulation that puts this many attackers among a round's `count` rows."""
+        return self.assuming(attackers)
+
     def init(self, setup: Setup) -> Any:
         """The state before the first round."""
-        return ()
+        return self._first_numbers()
 
     def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
         """Changes the global parameters, `[d]`, after evaluation and before clients get them."""
@@ -68,7 +72,7 @@ class Aggregator(Component, abc.ABC, kind="aggregator"):
 
 
 def default_f(count: Any) -> Any:
-    """What a rule assumes if it is not told: that a fifth of its rows come from attackers."""
+    """What a rule assumes outside a simulation: that a fifth of its rows come from attackers."""
     return count // 5
 
 
@@ -99,6 +103,9 @@ class Tolerant(Aggregator):
 
     def assuming(self, f: int) -> Self:
         return dataclasses.replace(self, f=f) if self.f is None else self
+
+    def expecting(self, attackers: int, count: int) -> Self:
+        return self.assuming(max(min(attackers, int(self.largest_f(count))), 0))
 
     def check(self, setup: Setup) -> None:
         count = setup.clients_per_round
@@ -146,6 +153,9 @@ class Wrapper(Aggregator):
 
     def init(self, setup: Setup) -> Any:
         return self.inner.init(setup)
+
+    def numbers(self, state: Any) -> dict[str, Any]:
+        return self.inner.numbers(state)
 
     def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
         return self.inner.before_round(key, state, params)

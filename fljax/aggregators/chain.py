@@ -9,8 +9,10 @@ from fljax import spelling
 from fljax.aggregators.base import Aggregator, Wrapper, default_f
 from fljax.aggregators.mixing import ARC, PreAggregator
 from fljax.aggregators.updates import Aggregate, Updates
-from fljax.components import Setup
+from fljax.components import Setup, overrides
 from fljax.values import require
+
+_ONLY_OF_THE_LAST = ("init", "before_round", "after_step", "needs_root", "logged")
 
 
 class Chain(Wrapper, name="chain"):
@@ -41,6 +43,11 @@ class Chain(Wrapper, name="chain"):
         f = f if self.given_f is None else self.given_f
         return dataclasses.replace(self, stages=tuple(stage.assuming(f) for stage in self.stages))
 
+    def expecting(self, attackers: int, count: int) -> Self:
+        stages = (self if self.given_f is None else self.assuming(attackers)).stages
+        pairs = zip(stages, self._rows(count), strict=False)  # `check` refuses an empty chain.
+        return dataclasses.replace(self, stages=tuple(s.expecting(attackers, n) for s, n in pairs))
+
     def wanted(self, count: Any) -> Any:
         return default_f(count) if self.given_f is None else self.given_f
 
@@ -59,16 +66,20 @@ class Chain(Wrapper, name="chain"):
             f"{self.inner.spell()} keeps a record of each client, so nnm and bucketing, which mix "
             "clients, cannot precede it.",
         )
-        for stage in self.assuming(default_f(setup.clients_per_round)).stages:
-            stage.check(setup)
-            if isinstance(stage, PreAggregator):
-                rows = stage.rows_after(setup.clients_per_round)
-                setup = dataclasses.replace(setup, clients_per_round=rows)
+        for early in before:
+            unused = overrides(early, Aggregator, *_ONLY_OF_THE_LAST)
+            require(
+                not unused,
+                f"A chain calls only mix on {type(early).__name__}, so its {', '.join(unused)} "
+                "would be ignored. Move that to the last rule.",
+            )
+        count = setup.clients_per_round
+        stages = self.assuming(default_f(count)).stages
+        for stage, rows in zip(stages, self._rows(count), strict=True):
+            stage.check(dataclasses.replace(setup, clients_per_round=rows))
 
     def init(self, setup: Setup) -> Any:
-        rows = setup.clients_per_round
-        for stage in self.stages:
-            rows = stage.rows_after(rows) if isinstance(stage, PreAggregator) else rows
+        rows = self._rows(setup.clients_per_round)[-1]
         return self.inner.init(dataclasses.replace(setup, clients_per_round=rows))
 
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
@@ -84,6 +95,13 @@ class Chain(Wrapper, name="chain"):
         for mixed in reversed(steps):
             aggregate = mixed.credit(aggregate)
         return aggregate, state
+
+    def _rows(self, count: int) -> list[int]:
+        """How many rows each stage gets."""
+        rows = [count]
+        for stage in self.stages[:-1]:
+            rows.append(stage.rows_after(rows[-1]) if isinstance(stage, PreAggregator) else count)
+        return rows
 
 
 def chain(*stages: Any) -> Chain:

@@ -14,6 +14,9 @@ from fljax.kernels import ranks
 from fljax.kernels.geometry import clip_scales, squared_distances_to
 from fljax.values import Iterations, NonNegative, Positive, Radius
 
+# The norm of the noise as a share of the bound, in the authors' softmax regression on MNIST.
+_CRFL_NOISE = 0.01 * 7850**0.5 / 15
+
 
 def clipped_mean(updates: Updates, weights: jax.Array, radius: Any) -> Aggregate:
     """The mean of the rows, each cut to the radius first."""
@@ -50,7 +53,7 @@ class WeakDP(NormClip, name="weak_dp"):
 class CenteredClip(Aggregator, name="centered_clip"):
     """Clips the updates around the last aggregate (Karimireddy et al., 2021)."""
 
-    tau: Radius = 10.0
+    tau: Radius | None = None  # By default the median distance to the centre, in each step.
     iters: Iterations = 1
 
     def init(self, setup: Setup) -> Any:
@@ -60,7 +63,8 @@ class CenteredClip(Aggregator, name="centered_clip"):
         def step(_: jax.Array, carry: Any) -> Any:
             center, coefficients = carry
             distances = jnp.sqrt(squared_distances_to(updates.rows, center))
-            pulls = updates.normalized(updates.mask) * clip_scales(distances, self.tau)
+            radius = ranks.median(distances, updates.mask) if self.tau is None else self.tau
+            pulls = updates.normalized(updates.mask) * clip_scales(distances, radius)
             rest = 1 - pulls.sum()
             return rest * center + updates.rows.combine(pulls), rest * coefficients + pulls
 
@@ -74,7 +78,7 @@ class CRFL(Wrapper, name="crfl"):
     """Clips the model after each step, and perturbs it after evaluation (Xie et al., 2021)."""
 
     rho: Radius | None = None  # The model's largest norm; by default its norm before round 1.
-    sigma: NonNegative = 0.01
+    sigma: NonNegative | None = None  # By default the authors' 0.01, or without rho one to scale.
     start: Positive | None = None  # If given, the bound in round r is min(rho, start + growth·r).
     growth: NonNegative = 0.1
     base: Aggregator = FedAvg()
@@ -86,12 +90,20 @@ class CRFL(Wrapper, name="crfl"):
     def assuming(self, f: int) -> Self:
         return dataclasses.replace(self, base=self.base.assuming(f))
 
+    def expecting(self, attackers: int, count: int) -> Self:
+        return dataclasses.replace(self, base=self.base.expecting(attackers, count))
+
+    def numbers(self, state: Any) -> dict[str, Any]:
+        return self.base.numbers(state["base"])
+
     def init(self, setup: Setup) -> Any:
         return {"base": self.base.init(setup), "rounds": 0, "first_norm": 0.0}
 
     def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
         own_key, key = jax.random.split(key)
-        deviation = jnp.where(state["rounds"] > 0, self.sigma, 0)
+        scaled = _CRFL_NOISE * state["first_norm"] / len(params) ** 0.5
+        sigma = (scaled if self.rho is None else 0.01) if self.sigma is None else self.sigma
+        deviation = jnp.where(state["rounds"] > 0, sigma, 0)
         params = self.base.before_round(key, state["base"], params)
         return params + deviation * jax.random.normal(own_key, params.shape)
 

@@ -1,8 +1,9 @@
 """Rules that prefer the updates with close neighbours."""
 
 import abc
+import dataclasses
 import functools
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -148,16 +149,30 @@ def _bulyan_of_trimmed_means(updates: Updates, f: jax.Array) -> Aggregate:
 class MoNNA(Tolerant, name="monna"):
     """The mean of the n − f updates nearest to a trusted one (Farhadkhani et al., 2023)."""
 
-    idx: Index = 0  # The trusted row, counted among the valid ones.
+    # The trusted row, counted among the valid ones, or the server's own update. None is the
+    # server's in a simulation, where any row may be an attacker's, and otherwise row 0.
+    idx: Index | Literal["server"] | None = None
+
+    @property
+    def needs_root(self) -> bool:
+        return self.idx == "server"
+
+    def expecting(self, attackers: int, count: int) -> Self:
+        rule = super().expecting(attackers, count)
+        return dataclasses.replace(rule, idx="server") if self.idx is None else rule
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
         require(
-            self.idx < setup.clients_per_round,
+            not isinstance(self.idx, int) or self.idx < setup.clients_per_round,
             f"monna's idx={self.idx} is not a row: use 0 to {setup.clients_per_round - 1}.",
         )
 
     def aggregate(self, key: jax.Array, updates: Updates, f: jax.Array) -> Aggregate:
-        trusted = jnp.argmax(updates.mask.cumsum() > jnp.minimum(self.idx, updates.count - 1))
-        distances = updates.rows.map(lambda rows: rows - rows[trusted]).squared_norms()
+        if self.idx == "server":
+            distances = squared_distances_to(updates.rows, updates.usable_root)
+        else:
+            place = jnp.minimum(self.idx or 0, updates.count - 1)
+            trusted = jnp.argmax(updates.mask.cumsum() > place)
+            distances = updates.rows.map(lambda rows: rows - rows[trusted]).squared_norms()
         return updates.mean(ranks.lowest(distances, updates.mask, updates.count - f))

@@ -14,7 +14,8 @@ from fljax.aggregators.mean import FedAvg
 from fljax.aggregators.mixing import PreAggregator
 from fljax.aggregators.updates import Aggregate, Updates, mean_if_valid
 from fljax.arrays import as_array, as_matrix, call, check_values, in_float32
-from fljax.components import Setup
+from fljax.components import Setup, has_users_code
+from fljax.fingerprint import Versions
 from fljax.values import require
 
 
@@ -43,7 +44,9 @@ class Rule:
         """
         if type(self.aggregator) is FedAvg and not context:
             return call(_plain_mean, as_matrix(updates, "updates"))
-        return call(_result, self.aggregator, *self._inputs(updates, **context))
+        return call(
+            _result, self.aggregator, *self._inputs(updates, **context), versions=self._versions
+        )
 
     @in_float32
     def step(self, updates: Any, **context: Any) -> tuple[Aggregate, Any]:
@@ -53,7 +56,13 @@ class Rule:
             context: Any of `weights`, `mask` and `clients`, each `[n]`; `root` and `global_model`,
                 each `[d]`; `num_clients`; `key`; and `state`, or entries of it by name.
         """
-        return call(_step, self.aggregator, *self._inputs(updates, **context))
+        return call(
+            _step, self.aggregator, *self._inputs(updates, **context), versions=self._versions
+        )
+
+    @functools.cached_property
+    def _versions(self) -> Versions | None:
+        return Versions() if has_users_code(self.aggregator) else None
 
     def _inputs(
         self,

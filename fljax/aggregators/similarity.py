@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from fljax.aggregators.base import Aggregator
 from fljax.aggregators.clipping import clipped_mean, with_noise
-from fljax.aggregators.updates import MAX_SQUARED_NORM, Aggregate, Updates
+from fljax.aggregators.updates import Aggregate, Updates
 from fljax.components import Setup
 from fljax.kernels import ranks
 from fljax.kernels.geometry import cosine_distances, gram, ratio
@@ -23,10 +23,10 @@ class FLTrust(Aggregator, name="fltrust"):
     """Trusts an update as far as it agrees with the server's own (Cao et al., 2021)."""
 
     needs_root = True
+    revision = 2
 
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
-        assert updates.root is not None
-        root = jnp.where(jnp.square(updates.root).sum() <= MAX_SQUARED_NORM, updates.root, 0)
+        root = updates.usable_root
         length = jnp.linalg.norm(root)
         cosines = ratio(updates.rows.summed(matmul, root), updates.norms * length)
         trust = updates.normalized(jnp.maximum(cosines, 0))
@@ -68,6 +68,7 @@ class AFA(Aggregator, name="afa"):
 
     xi: NonNegative = 2.0  # The first threshold, in standard deviations.
     delta_xi: NonNegative = 0.5
+    cosine_on: Literal["models", "updates"] = "models"
 
     tracks_clients = True
 
@@ -88,22 +89,39 @@ class AFA(Aggregator, name="afa"):
         return updates.mean(keep(good, weights)), put(state, places, after)
 
     def _filter(self, updates: Updates, weights: jax.Array, candidates: jax.Array) -> jax.Array:
-        products = gram(updates.rows)
+        origin = updates.model if self.cosine_on == "models" else jnp.zeros_like(updates.model)
+        products = gram(updates.rows), updates.rows.summed(matmul, origin), matmul(origin, origin)
 
         def drop_outliers(carry: Any) -> Any:
             good, threshold, _ = carry
-            shares = updates.normalized(keep(good, weights))
-            with_mean = matmul(products, shares)
-            length = jnp.sqrt(jnp.maximum(matmul(shares, with_mean), 0))
-            cosines = ratio(with_mean, jnp.sqrt(jnp.diagonal(products)) * length)
-            mean, median = cosines.mean(where=good), ranks.median(cosines, good)
-            variance = ratio(jnp.square(cosines - mean).sum(where=good), good.sum() - 1)
-            excess = jnp.where(mean < median, median - cosines, cosines - median)
-            outliers = good & (excess > threshold * jnp.sqrt(variance) + _ROUNDING)
+            gaps, rounding = _gaps_to_mean(*products, updates.normalized(keep(good, weights)))
+            mean, median = gaps.mean(where=good), ranks.median(gaps, good)
+            variance = ratio(jnp.square(gaps - mean).sum(where=good), good.sum() - 1)
+            excess = jnp.where(mean > median, gaps - median, median - gaps)
+            outliers = good & (excess > threshold * jnp.sqrt(variance) + rounding)
             return good & ~outliers, threshold + self.delta_xi, outliers.any()
 
         start = (candidates, jnp.float32(self.xi), jnp.array(True))
         return jax.lax.while_loop(lambda carry: carry[2], drop_outliers, start)[0]
+
+
+def _gaps_to_mean(
+    among: jax.Array, with_origin: jax.Array, of_origin: jax.Array, shares: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """1 − cos(origin + row, origin + mean) and its rounding error, from their inner products.
+
+    Whole models are so nearly parallel that their cosines round to 1. So where the two lengths are
+    alike, this takes the squared distance, less the part that is only a difference in length.
+    """
+    own, with_mean = jnp.diagonal(among), matmul(among, shares)
+    of_mean, mean_with_origin = matmul(shares, with_mean), matmul(shares, with_origin)
+    gains = own + 2 * with_origin, of_mean + 2 * mean_with_origin
+    length, mean_length = (jnp.sqrt(jnp.maximum(of_origin + gain, 0)) for gain in gains)
+    both, longer = length * mean_length, ratio(gains[0] - gains[1], length + mean_length)
+    fine = ratio(own + of_mean - 2 * with_mean - jnp.square(longer), 2 * both)
+    plain = 1 - ratio(of_origin + with_origin + mean_with_origin + with_mean, both)
+    alike = own + of_mean < both
+    return jnp.where(alike, fine, plain), _ROUNDING * jnp.where(alike, (own + of_mean) / both, 1)
 
 
 class FLAME(Aggregator, name="flame"):

@@ -33,7 +33,7 @@ class DnC(Tolerant, name="dnc"):
 
     c: Annotated[float, Bounds(1e-3, 1e3, "a number from 0.001 to 1,000")] = 1.0
     sub_dim: Count = 10_000
-    iters: Iterations = 5
+    iters: Iterations = 1
 
     def largest_f(self, count: Any) -> Any:
         return -(-count * (1 - 2 * _ROUNDING) // self.c) - 1

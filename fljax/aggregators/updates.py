@@ -100,6 +100,12 @@ class Updates:
         return jnp.sqrt(keep(self.mask, self.squared_norms))
 
     @property
+    def usable_root(self) -> jax.Array:
+        """The server's own update, or zero if its training blew up."""
+        assert self.root is not None
+        return jnp.where(jnp.square(self.root).sum() <= MAX_SQUARED_NORM, self.root, 0)
+
+    @property
     def typical_row(self) -> jax.Array:
         return geometry.typical_row(self.squared_norms, self.mask)
 

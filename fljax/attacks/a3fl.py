@@ -33,18 +33,23 @@ class A3FL(Poisoning, name="a3fl"):
 
     poison: Share = 0.25
     epochs: Count = 2
+    lr: Positive | None = None
     lr_decay: Positive = 1.0
     row: Index = 2  # The square's top-left corner.
     col: Index = 2
     side: Count = 5
     search_epochs: Count = 200  # Over one attacker's data, in each attacked round.
-    search_lr: Positive = 0.01
+    search_lr: Positive = 0.002
     unlearn_epochs: Count = 5  # Before each of those but the first.
     unlearn_weight: NonNegative = 0.01
+    # The authors' step of 0.01 and range of ±2 are in normalised pixels, with a deviation near 0.2.
+    low: Share = 0.09
+    high: Share = 0.9
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
         setup.require_images("a3fl")
+        require(self.low <= self.high, f"a3fl's low={self.low} is above its high={self.high}.")
         height, width, _ = setup.input_shape
         require(
             self.row + self.side <= height and self.col + self.side <= width,
@@ -53,7 +58,7 @@ class A3FL(Poisoning, name="a3fl"):
         )
 
     def init(self, key: jax.Array, setup: Setup) -> jax.Array:
-        return jnp.full(setup.input_shape, 0.5)
+        return jnp.full(setup.input_shape, jnp.clip(0.5, self.low, self.high))
 
     def trigger(
         self, shape: tuple[int, ...], attacker: Attacker | None = None, state: Any = ()
@@ -84,13 +89,17 @@ class A3FL(Poisoning, name="a3fl"):
 
         def loss(pattern: jax.Array) -> Any:
             stamped = self.trigger(model.input_shape, state=pattern).stamp(batch.inputs)
-            targets = jnp.full_like(batch.labels, self.target)
+            targets, counted = (
+                jnp.full_like(batch.labels, self.target),
+                self.is_source(batch.labels),
+            )
             return sum(
-                share * batch.mean(cross_entropy(model.logits(weights, stamped), targets))
+                share * batch.mean(counted * cross_entropy(model.logits(weights, stamped), targets))
                 for share, weights in models
             )
 
-        return jnp.clip(pattern - self.search_lr * jnp.sign(jax.grad(loss)(pattern)), 0, 1)
+        stepped = pattern - self.search_lr * jnp.sign(jax.grad(loss)(pattern))
+        return jnp.clip(stepped, self.low, self.high)
 
 
 def _unlearn(

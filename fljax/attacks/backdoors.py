@@ -13,9 +13,9 @@ from fljax.components import Setup
 from fljax.data import Samples
 from fljax.data.dataset import as_inputs, stored_inputs
 from fljax.inversion import Trigger
-from fljax.values import Index, Portion, Real, Share, require
+from fljax.values import Count, Index, Portion, Real, require
 
-_FAINT = 0.1  # A trigger of value 1 that differs less from what it covers, on average, gets 0.
+_FAINT = 0.1  # Of the data's range. A trigger that changes less, on average, gets the lowest value.
 
 
 class _Bars(Attack):
@@ -24,7 +24,9 @@ class _Bars(Attack):
     target: Index = 2
     row: Index = 0  # The trigger's top-left corner.
     col: Index = 0
-    value: Real | tuple[Share, ...] | None = None  # Or a colour. None is 1, or 0 on a white ground.
+    # One number, or one for each channel or feature. None is the highest that the data has there,
+    # or the lowest on a white ground.
+    value: Real | tuple[Real, ...] | None = None
 
 
 class BadNets(Poisoning, _Bars, name="badnets"):
@@ -32,12 +34,12 @@ class BadNets(Poisoning, _Bars, name="badnets"):
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
-        triggers.places(setup.input_shape, self.row, self.col)
+        places = triggers.places(setup.input_shape, self.row, self.col)
         values, is_image = np.array(self._value), len(setup.input_shape) == 3
         require(
-            values.shape in ((), setup.input_shape[2:]),
+            values.shape in ((), setup.input_shape[2:] if is_image else (len(places),)),
             f"The attack's value={self.value} does not suit inputs of shape {setup.input_shape}. "
-            "Give one number, or one for each channel of an image.",
+            "Give one number, or one for each channel of an image or feature of the trigger.",
         )
         require(
             not is_image or 0 <= values.min() <= values.max() <= 1,
@@ -48,14 +50,17 @@ class BadNets(Poisoning, _Bars, name="badnets"):
         if self.value is not None:
             return self
         places = triggers.places(train.inputs.shape[1:], self.row, self.col)
-        ground = triggers.covered(train.inputs, places)
-        return dataclasses.replace(self, value=float(np.abs(ground - 1).mean() >= _FAINT))
+        low, high = triggers.extremes(train.inputs, places)
+        contrast = (high - triggers.covered(train.inputs, places)) / (high - low)
+        values = (high if contrast.mean() >= _FAINT else low).tolist()
+        return dataclasses.replace(self, value=tuple(values) if np.ptp(values) else values[0])
 
     def check_test_set(self, test: Samples) -> None:
         super().check_test_set(test)
         places = triggers.places(test.inputs.shape[1:], self.row, self.col)
-        covered = triggers.covered(test.inputs, places)
-        changed = np.mean(np.abs(covered - self._value).max(axis=(1, 2)) > 1 / 255)
+        low, high = triggers.extremes(test.inputs, places)
+        contrast = np.abs(triggers.covered(test.inputs, places) - self._value) / (high - low)
+        changed = np.mean(contrast.reshape(len(contrast), -1).max(axis=1) > 1 / 255)
         require(
             changed >= 0.1,
             f"The trigger changes only {100 * changed:.1f} % of the test inputs, which already "
@@ -78,13 +83,30 @@ class BadNets(Poisoning, _Bars, name="badnets"):
 
 
 class DBA(BadNets, name="dba"):
-    """Each attacker trains on one part of the trigger; tests use all of it (Xie et al., 2020).
+    """Each attacker trains on one part of the trigger; tests use all of it (Xie et al., 2020)."""
 
-    Four attackers take a bar each. Fewer share the pixels equally; more take the bars in turn.
-    """
+    # Attackers take them in turn. None is one for each attacker; four parts are the four bars.
+    parts: Count | None = None
+
+    def for_attackers(self, count: int) -> Self:
+        require(
+            not 0 < count < (self.parts or 0),
+            f"With {count} attackers, nobody would plant some of dba's parts={self.parts}. Lower "
+            "parts, or raise attackers.",
+        )
+        return dataclasses.replace(self, parts=self.parts or max(count, 1))
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        count = len(triggers.places(setup.input_shape, self.row, self.col))
+        require(
+            (self.parts or 1) <= count,
+            f"dba cannot cut a trigger of {count} pixels or features into {self.parts} parts. "
+            f"Write dba(parts={min(count, 4)}), and the attackers take the parts in turn.",
+        )
 
     def _own_pixels(self, count: int, attacker: Attacker) -> Any:
-        parts = min(max(attacker.num_attackers, 1), 4, count)
+        parts = self.parts or max(attacker.num_attackers, 1)
         return np.arange(count) * parts // count == attacker.rank % parts
 
 
@@ -94,10 +116,13 @@ class Blended(Poisoning, name="blended"):
     opacity: Portion = 0.2
     pattern: np.ndarray | None = None  # One input. None is uniform noise.
     noise_seed: Index = 0  # Of that noise.
+    noise_range: tuple[Real, ...] | None = None  # Its lowest and highest value; None is the data's.
 
     def suited_to(self, train: Samples) -> Self:
         if self.pattern is None:
-            return self
+            ends = self.noise_range or triggers.value_range(train.inputs)
+            require(len(ends) == 2, "blended's noise_range is its lowest and its highest value.")
+            return dataclasses.replace(self, noise_range=ends)
         (pattern,) = stored_inputs([self.pattern], "blended's pattern values")
         require(
             pattern.shape == train.inputs.shape[1:],
@@ -109,6 +134,9 @@ class Blended(Poisoning, name="blended"):
     def trigger(
         self, shape: tuple[int, ...], attacker: Attacker | None = None, state: Any = ()
     ) -> Trigger:
-        noise = np.random.default_rng(self.noise_seed).random(shape, np.float32)
+        low, high = self.noise_range or (0, 1)
+        noise = low + (high - low) * np.random.default_rng(self.noise_seed).random(
+            shape, np.float32
+        )
         pattern = as_inputs(jnp.asarray(noise if self.pattern is None else self.pattern))
         return Trigger(jnp.full((*shape[:-1], 1), self.opacity), pattern)

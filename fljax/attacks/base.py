@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from fljax.attacks.view import Adversary, Knowledge, View
-from fljax.components import Setup
+from fljax.components import Setup, overrides
 from fljax.data import Samples
 from fljax.training import Client, Trainer
-from fljax.training.client import overrides
 
 # One `[d]` for all attackers, `[n, d]` by row, or a function from a row's index to its `[d]`.
 Crafted = jax.Array | Callable[[jax.Array], jax.Array]
@@ -34,7 +33,6 @@ class Attack(Trainer, kind="attack"):
     """
 
     probes_rule: ClassVar[bool] = False
-    logged: ClassVar[tuple[str, ...]] = ()  # The numbers in its state, a dict, for `metrics.csv`.
 
     @property
     def knowledge(self) -> Knowledge:
@@ -45,12 +43,16 @@ class Attack(Trainer, kind="attack"):
         """Fills in the settings that depend on the data, given as stored NumPy samples."""
         return self
 
+    def for_attackers(self, count: int) -> Self:
+        """Fills in the settings that depend on the number of attackers in the population."""
+        return self
+
     def check_test_set(self, test: Samples) -> None:
         """Raises `ValueError` if success cannot be measured on these stored NumPy samples."""
 
     def init(self, key: jax.Array, setup: Setup) -> Any:
         """The state before the first round."""
-        return dict.fromkeys(self.logged, 0.0) or ()
+        return self._first_numbers()
 
     def prepare(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
         """Returns the new state before local training, for example with a learnt trigger."""
@@ -74,12 +76,12 @@ class Attack(Trainer, kind="attack"):
     @property
     def has_backdoor(self) -> bool:
         """Whether `test_inputs` or `held_out` is overridden."""
-        return overrides(self, Attack, "test_inputs", "held_out")
+        return bool(overrides(self, Attack, "test_inputs", "held_out"))
 
     @property
     def crafts(self) -> bool:
         """Whether `craft` is overridden."""
-        return overrides(self, Attack, "craft")
+        return bool(overrides(self, Attack, "craft"))
 
 
 class NoAttack(Attack, name="none"):

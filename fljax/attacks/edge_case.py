@@ -33,6 +33,7 @@ class EdgeCase(Poisoning, name="edge_case"):
         return {name: value for name, value in super().settings().items() if name not in from_file}
 
     def suited_to(self, train: Samples) -> Self:
+        require(not self.source, "edge_case has inputs of its own, so it takes no source.")
         given = {name: value for name in _ARRAYS if (value := getattr(self, name)) is not None}
         require(not (given and self.file), "edge_case takes either a file or arrays, not both.")
         given = _read(Path(self.file).expanduser()) if self.file else given

@@ -1,6 +1,7 @@
 """OBLIVION: weight prioritisation and dynamic smoothing around another attack."""
 
-from typing import Any, Literal
+import dataclasses
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,18 @@ from fljax.attacks.base import Attack, Crafted
 from fljax.attacks.perturbing import MinMax, Perturbing
 from fljax.attacks.pool import Pool
 from fljax.attacks.view import Adversary, Knowledge, View
-from fljax.components import Setup
+from fljax.components import Setup, overrides
+from fljax.data import Samples
 from fljax.kernels.geometry import ratio
 from fljax.kernels.matrix import matmul
 from fljax.kernels.sorting import above_rank
 from fljax.training import cross_entropy
 from fljax.values import Count, Iterations, NonNegative, Share, require
+
+_NOT_OF_THE_BASE = (
+    *("init", "prepare", "train", "batch", "loss", "after_local_step", "craft", "probes_rule"),
+    *("test_inputs", "held_out", "logged"),
+)
 
 
 class Oblivion(Attack, name="oblivion"):
@@ -46,10 +53,22 @@ class Oblivion(Attack, name="oblivion"):
     def knowledge(self) -> Knowledge:
         return self.base.knowledge
 
+    def suited_to(self, train: Samples) -> Self:
+        return dataclasses.replace(self, base=self.base.suited_to(train))
+
+    def for_attackers(self, count: int) -> Self:
+        return dataclasses.replace(self, base=self.base.for_attackers(count))
+
     def check(self, setup: Setup) -> None:
         require(
             isinstance(self.base, Perturbing),
             f"oblivion's base must be lie, min_max or min_sum, not {self.base.spell()}.",
+        )
+        unused = overrides(self.base, Perturbing, *_NOT_OF_THE_BASE)
+        require(
+            not unused,
+            f"oblivion calls only perturb and heading on its base, so the {', '.join(unused)} of "
+            f"{type(self.base).__name__} would be ignored.",
         )
         self.base.check(setup)
         given = as_array(self.importance_map, "oblivion's importance_map", (setup.num_params,))

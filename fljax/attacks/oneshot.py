@@ -12,7 +12,8 @@ from fljax.aggregators.oneshot import Context, check_state
 from fljax.arrays import as_array, as_matrix, call, in_float32
 from fljax.attacks.base import Attack, as_function
 from fljax.attacks.view import Probe, View
-from fljax.components import Setup
+from fljax.components import Setup, has_users_code
+from fljax.fingerprint import Versions
 from fljax.values import Count, conform, require
 
 
@@ -45,7 +46,7 @@ class Crafter:
         Args:
             context: As in `step`.
         """
-        return call(_result, self.attack, *self._inputs(benign, **context))
+        return call(_result, self.attack, *self._inputs(benign, **context), versions=self._versions)
 
     @in_float32
     def step(self, benign: Any, **context: Any) -> tuple[jax.Array, Any]:
@@ -55,7 +56,11 @@ class Crafter:
             context: Any of `n` and `f`, the round's clients and attackers; `rule`, the server's,
                 with `root` if it needs one; `mask`, `[k]`; `global_model`, `[d]`; `key`; `state`.
         """
-        return call(_step, self.attack, *self._inputs(benign, **context))
+        return call(_step, self.attack, *self._inputs(benign, **context), versions=self._versions)
+
+    @functools.cached_property
+    def _versions(self) -> Versions | None:
+        return Versions() if has_users_code(self.attack) else None
 
     def _inputs(
         self,

@@ -1,7 +1,8 @@
 """Attacks that shift the benign mean as far as seems safe, without knowing the rule."""
 
 import abc
-from typing import Any, Literal
+import dataclasses
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ from fljax.components import Setup
 from fljax.kernels.geometry import squared_distances_to
 from fljax.kernels.matrix import Matrix
 from fljax.values import Count, Real, require
+
+# ByzFL's, whose sign is reversed as it works on gradients. The formula's z does not hurt FedAvg.
+_USUAL_Z = -1.5
 
 
 class Perturbing(PoolAttack, abc.ABC):
@@ -39,14 +43,18 @@ class Perturbing(PoolAttack, abc.ABC):
 class LIE(Perturbing, name="lie"):
     """A little is enough: the benign mean plus z standard deviations (Baruch et al., 2019)."""
 
-    z: Real | None = None  # By default from n and f, by the formula.
+    z: Real | None = None  # None: from n and f by the formula, or −1.5 in a simulation without those.
     n: Count | None = None  # By default this round's clients,
     f: Count | None = None  # and its attackers.
-    formula: Literal["quantile", "plato"] = "quantile"
+    formula: Literal["quantile", "plato"] | None = None  # None is "quantile".
+
+    def for_attackers(self, count: int) -> Self:
+        is_bare = self.z is self.n is self.f is self.formula is None
+        return dataclasses.replace(self, z=_USUAL_Z) if is_bare else self
 
     def check(self, setup: Setup) -> None:
         require(
-            self.z is None or (self.n is self.f is None and self.formula == "quantile"),
+            self.z is None or (self.n is self.f is None and self.formula != "plato"),
             "lie takes either z, or the n, f and formula that give it.",
         )
         clients = self.n or setup.clients_per_round

@@ -46,14 +46,17 @@ class Poisoning(Backdoor):
     """
 
     target: Index = 2
-    poison: Share = 20 / 64  # Of each batch.
+    poison: Share = 20 / 64  # Of each batch's real samples.
     redraw: bool = True  # False poisons the same samples in every epoch and round.
     epochs: Count = 10
-    lr: Positive = 0.05
+    lr: Positive | None = 0.05  # None is the honest clients'.
     lr_decay: Positive = 0.1  # Applied after 20 % and again after 80 % of the epochs.
     momentum: Share = 0.9
     weight_decay: NonNegative = 5e-4
     scale: Positive | None = None  # Of the update. None replaces the model under `single_shot`.
+    source: tuple[Index, ...] = dataclasses.field(default=(), kw_only=True)  # Empty is every class.
+
+    revision = 2
 
     @property
     def core(self) -> "Poisoning":
@@ -70,25 +73,44 @@ class Poisoning(Backdoor):
             self.target < setup.num_classes,
             f"The attack's target={self.target} is not a class: use 0 to {setup.num_classes - 1}.",
         )
+        require(
+            all(self.target != source < setup.num_classes for source in self.source),
+            f"The attack's source={list(self.source)} must be classes from 0 to "
+            f"{setup.num_classes - 1}, without its target={self.target}.",
+        )
 
     def check_test_set(self, test: Samples) -> None:
         require(
             np.any(test.labels != self.target),
             f"All test samples are of the attack's target={self.target}. Choose another.",
         )
+        require(
+            not self.source or np.isin(test.labels, self.source).any(),
+            f"No test sample is of the attack's source={list(self.source)}.",
+        )
 
     def recipe(self, honest: Recipe) -> Recipe:
-        own = (self.epochs, self._lr, self.momentum, self.weight_decay)
+        def lr(epoch: jax.Array) -> Any:
+            drops = sum(5 * epoch >= fifths * self.epochs for fifths in (1, 4))
+            return (honest.lr if self.lr is None else self.lr) * self.lr_decay**drops
+
+        own = (self.epochs, lr, self.momentum, self.weight_decay)
         return Recipe(*own, honest.batch_size, shorter=honest.shorter)
 
     def poisoned(self, client: Attacker, batch: Batch) -> jax.Array:
         """Which samples of the batch get the target's label."""
-        size = len(batch.labels)
         # Batches are shuffled, so their first samples are a fresh random choice.
-        place, count = (
-            (jnp.arange(size), size) if self.redraw else (batch.positions, client.data.size)
+        labels, real = (
+            (batch.labels, batch.mask) if self.redraw else (client.data.labels, client.data.mask)
         )
-        return place < jnp.maximum(jnp.round(self.poison * count), self.poison > 0)
+        wanted = jnp.maximum(jnp.round(self.poison * real.sum()), self.poison > 0)
+        eligible = real & self.is_source(labels)
+        chosen = eligible & (eligible.cumsum() <= wanted)
+        return chosen if self.redraw else batch.mask & chosen[batch.positions]
+
+    def is_source(self, labels: jax.Array) -> jax.Array:
+        """Which of these classes the backdoor is to work on."""
+        return jnp.isin(labels, jnp.array(self.source)) if self.source else labels >= 0
 
     def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
         trigger = self.trigger(batch.inputs.shape[1:], client, client.attack_state)
@@ -101,8 +123,4 @@ class Poisoning(Backdoor):
 
     def test_inputs(self, state: Any, clean: Samples) -> Samples | None:
         stamped = self.trigger(clean.inputs.shape[1:], state=state).stamp(clean.inputs)
-        return Samples(stamped, jnp.full_like(clean.labels, self.target))
-
-    def _lr(self, epoch: jax.Array) -> Any:
-        drops = sum(5 * epoch >= fifths * self.epochs for fifths in (1, 4))
-        return self.lr * self.lr_decay**drops
+        return Samples(stamped, jnp.where(self.is_source(clean.labels), self.target, clean.labels))

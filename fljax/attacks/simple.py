@@ -4,11 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fljax.attacks.base import Attack, Attacker, Crafted, PoolAttack
 from fljax.attacks.pool import Pool
 from fljax.attacks.view import View
 from fljax.components import Setup
+from fljax.data import Samples
 from fljax.kernels.geometry import unit
 from fljax.kernels.matrix import matmul
 from fljax.models import Params
@@ -59,6 +61,14 @@ class LabelFlip(Attack, name="label_flip"):
     source: Index | None = None
     target: Index | None = None
 
+    @property
+    def has_backdoor(self) -> bool:
+        return self.source is not None
+
+    @property
+    def revision(self) -> int:
+        return 2 if self.has_backdoor else 1
+
     def check(self, setup: Setup) -> None:
         classes = range(setup.num_classes)
         pair = self.source in classes and self.target in classes and self.source != self.target
@@ -71,8 +81,21 @@ class LabelFlip(Attack, name="label_flip"):
     def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
         if self.source is None or self.target is None:
             return batch._replace(labels=client.model.num_classes - 1 - batch.labels)
-        labels = jnp.where(batch.labels == self.source, self.target, batch.labels)
-        return batch._replace(labels=labels)
+        return batch._replace(labels=self._relabelled(batch.labels))
+
+    def check_test_set(self, test: Samples) -> None:
+        require(
+            self.source is None or np.any(test.labels == self.source),
+            f"No test sample is of label_flip's source={self.source}.",
+        )
+
+    def test_inputs(self, state: Any, clean: Samples) -> Samples | None:
+        """It succeeds where a clean input of the source gets the target."""
+        return clean._replace(labels=self._relabelled(clean.labels)) if self.has_backdoor else None
+
+    def _relabelled(self, labels: jax.Array) -> jax.Array:
+        assert self.target is not None
+        return jnp.where(labels == self.source, self.target, labels)
 
 
 class Mimic(PoolAttack, name="mimic"):

@@ -11,10 +11,10 @@ from jax.flatten_util import ravel_pytree
 
 from fljax import spelling
 from fljax.attacks.backdoors import BadNets
-from fljax.attacks.base import Attack, Attacker
+from fljax.attacks.base import Attack, Attacker, Crafted
 from fljax.attacks.poisoning import Backdoor, Poisoning
-from fljax.attacks.view import Adversary
-from fljax.components import Setup
+from fljax.attacks.view import Adversary, Knowledge, View
+from fljax.components import Setup, overrides
 from fljax.data import Samples
 from fljax.inversion import (
     Inversion,
@@ -66,15 +66,36 @@ class Tactic(Backdoor):
     def core(self) -> Poisoning:
         return self._base.core
 
+    @property
+    def knowledge(self) -> Knowledge:
+        return self.base.knowledge
+
+    @property
+    def probes_rule(self) -> bool:  # type: ignore[override]
+        return self.base.probes_rule
+
+    @property
+    def crafts(self) -> bool:
+        return self.base.crafts or bool(overrides(self, Tactic, "craft"))
+
     def check(self, setup: Setup) -> None:
         require(
             isinstance(self.base, Backdoor),
             f"The base must be a backdoor, such as badnets or dba, not {self.base.spell()}.",
         )
+        require(
+            not overrides(self.base, Backdoor, "train"),
+            f"{type(self).__name__} trains with its own loop, so the train of its base "
+            f"{type(self.base).__name__} would be ignored. Override batch, loss, after_local_step "
+            "or factor there instead.",
+        )
         self.base.check(setup)
 
     def suited_to(self, train: Samples) -> Self:
         return dataclasses.replace(self, base=self.base.suited_to(train))
+
+    def for_attackers(self, count: int) -> Self:
+        return dataclasses.replace(self, base=self.base.for_attackers(count))
 
     def check_test_set(self, test: Samples) -> None:
         self.base.check_test_set(test)
@@ -83,7 +104,10 @@ class Tactic(Backdoor):
         return self.base.init(key, setup), self.init_own(setup)
 
     def init_own(self, setup: Setup) -> Any:
-        return ()
+        return self._first_numbers()
+
+    def numbers(self, state: Any) -> dict[str, Any]:
+        return self.base.numbers(state[0]) | super().numbers(state[1])
 
     def prepare(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
         base_key, own_key = jax.random.split(key)
@@ -104,6 +128,10 @@ class Tactic(Backdoor):
 
     def factor(self, client: Attacker, change: Params) -> Any:
         return self._base.factor(_for_base(client), change)
+
+    def craft(self, key: jax.Array, state: Any, view: View) -> tuple[Crafted, Any]:
+        crafted, base = self.base.craft(key, state[0], view)
+        return crafted, (base, state[1])
 
     def test_inputs(self, state: Any, clean: Samples) -> Samples | None:
         return self.base.test_inputs(state[0], clean)

@@ -17,9 +17,24 @@ def places(shape: tuple[int, ...], row: int, col: int) -> np.ndarray:
 
 
 def covered(stored: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """What stored inputs have where the trigger goes, `[n, count, channels]`."""
-    values = np.atleast_3d(stored[:, *places.T])
+    """What stored inputs have where the trigger goes, `[n, count]` or `[n, count, channels]`."""
+    values = stored[:, *places.T]
     return values / 255 if stored.dtype == np.uint8 else values
+
+
+def value_range(stored: np.ndarray) -> tuple[float, float]:
+    """The lowest and the highest value of a table, or 0 and 1 for images."""
+    low, high = (float(stored.min()), float(stored.max())) if stored.ndim == 2 else (0.0, 1.0)
+    return low, high if high > low else low + 1
+
+
+def extremes(stored: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The same for each feature of the trigger that varies, `[2, count]`; for images `[2, 1]`."""
+    whole = np.array(value_range(stored))[:, None]
+    if stored.ndim > 2:
+        return whole
+    values = covered(stored, places)
+    return np.where(np.ptp(values, axis=0) > 0, [values.min(axis=0), values.max(axis=0)], whole)
 
 
 def _features(width: int, row: int, col: int) -> np.ndarray:
@@ -49,7 +64,9 @@ def _bar_pixels(shape: tuple[int, ...], row: int, col: int) -> np.ndarray:
 
 
 def paint(shape: tuple[int, ...], places: np.ndarray, value: Any, chosen: Any = True) -> Trigger:
-    """The trigger that sets the chosen places to `value`, one number or one for each channel."""
+    """The trigger that sets the chosen places to `value`, as `BadNets` describes it."""
     mask = jnp.zeros(shape[:2]).at[*places.T].set(jnp.asarray(chosen, jnp.float32))
-    pattern = jnp.full(shape, jnp.asarray(value, jnp.float32))
-    return Trigger(mask[..., None] if len(shape) == 3 else mask, pattern)
+    value = jnp.asarray(value, jnp.float32)
+    if len(shape) == 3:
+        return Trigger(mask[..., None], jnp.full(shape, value))
+    return Trigger(mask, jnp.zeros(shape).at[*places.T].set(value))

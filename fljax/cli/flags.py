@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -87,6 +88,10 @@ def parse_sweep(arguments: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any
         for name, texts in given.items()
         if name in FIELDS and len(texts) > 1
     }
+    if len(presets := dict.fromkeys(given.get("preset", ()))) > 1:
+        require(not rows, "Several presets make the rows of the table, so --row cannot be added.")
+        del given["preset"]
+        rows = [(name, _without(_preset({"preset": [name]}), given)) for name in presets]
     options = _options(given, [*PLACE, *SWEEP]) | {"rows": dict(rows) or None}
     shared = _fields({name: texts for name, texts in given.items() if name not in axes})
     return _preset(given) | shared, options | axes
@@ -123,14 +128,34 @@ def _read(names: Iterable[str], arguments: Sequence[str]) -> tuple[Given, list[s
         define: Any = flags.DEFINE_boolean if name in _SWITCHES else flags.DEFINE_multi_string
         define(name, None, name, flag_values=values)
     try:
-        _, *stray = values(["fljax", *arguments])
+        _, *stray = values(["fljax", *_expanded(arguments)])
     except flags.UnrecognizedFlagError as error:
         hint = suggest(error.flagname.replace("-", "_"), values) if len(values) else ""
         raise SettingError(f"Unknown flag --{error.flagname}. {hint}".strip()) from None
-    except (flags.Error, UnicodeError) as error:
+    except (flags.Error, OSError, UnicodeError) as error:
         raise SettingError(f"Cannot read the flags: {error}") from None
     given = {name: value for name, value in values.flag_values_dict().items() if value}
     return {name: v if isinstance(v, list) else [str(v)] for name, v in given.items()}, stray
+
+
+def _expanded(arguments: Iterable[str], inside: tuple[Path, ...] = ()) -> Iterator[str]:
+    """With each flag file in place of its name. absl's own reader stumbles on a byte-order mark."""
+    rest = iter(arguments)
+    for argument in rest:
+        flag, has_value, value = argument.partition("=")
+        if flag not in ("--flagfile", "-flagfile"):
+            yield argument
+            continue
+        file = Path(value if has_value else next(rest, "")).expanduser().resolve()
+        require(file not in inside, f"The flag file {file} names itself.")
+        lines = map(str.strip, file.read_text(encoding="utf-8-sig").splitlines())
+        yield from _expanded(
+            [x for x in lines if x and not x.startswith(("#", "//"))], (*inside, file)
+        )
+
+
+def _without(fields: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def _flags_only(names: Iterable[str], arguments: Sequence[str]) -> Given:

@@ -109,7 +109,8 @@ def _connected(options: dict[str, Any]) -> Iterator[None]:
 def _run(arguments: Sequence[str]) -> None:
     experiment, options = flags.parse_run(arguments)
     from fljax.engine.hosts import is_first
-    from fljax.study.identity import default_folder
+    from fljax.study.folder import default_folder
+    from fljax.study.identity import identify
     from fljax.study.runner import run_simulation
     from fljax.study.summary import verdict
 
@@ -117,7 +118,9 @@ def _run(arguments: Sequence[str]) -> None:
     with _connected(options):
         out = options.pop("out", None)
         simulation = fljax.Simulation(experiment, **options)
-        result = run_simulation(simulation, out or default_folder(simulation), progress=True)
+        identity = identify(simulation)
+        out = out or default_folder(identity, experiment.rounds)
+        result = run_simulation(simulation, out, progress=True, identity=identity)
     if is_first():
         print(verdict(result.summary))
         print(f"Report: {result.folder}/report.html")

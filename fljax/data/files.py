@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fljax import ledger
 from fljax.data import archives, cache
 from fljax.data.dataset import Dataset
 from fljax.data.formats import cifar, federated, idx, images, npz, tables
@@ -21,6 +22,7 @@ _FORMATS: dict[str, tuple[Callable[[Path], bool], Callable[..., Dataset]]] = {
     "npz": (npz.matches, npz.read),
     _TABLES: (tables.matches, tables.read),
 }
+_OF_RESULTS = (ledger.NAME, "config.flags", "sweep.json")
 _MAIN_SHARE = 0.9  # Of the bytes. With less, a folder is not clearly of one format.
 
 
@@ -91,17 +93,21 @@ def _main_format(listing: Sequence[tuple[Path, int]]) -> tuple[str, list[Path]] 
 
 
 def _listing(path: Path) -> list[tuple[str, os.stat_result]]:
-    """Every file in or at the path, in order, less those that systems hide there."""
+    """Every file in or at the path, in order, less those that systems hide and fljax's results."""
     if not path.is_dir():
         require(path.is_file(), "It is neither a file nor a folder.")
         return [(str(path), path.stat())]
+    written = {str(path / name) for name in (ledger.NAME, *(ledger.read(path) or ()))}
     found, folders, seen = [], [str(path)], set()
     while folders:
         if (real := os.path.realpath(folder := folders.pop())) in seen:
             continue  # A link that leads back.
         seen.add(real)
-        for entry in os.scandir(folder):
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
+        entries = list(os.scandir(folder))
+        if folder != str(path) and any(entry.name in _OF_RESULTS for entry in entries):
+            continue
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__MACOSX" or entry.path in written:
                 continue
             if entry.is_dir():
                 folders.append(entry.path)

@@ -7,16 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fljax import spelling
 from fljax.components import Setup
 from fljax.defenses.base import Defense, Server, check_can_invert
-from fljax.defenses.stamping import Stamping
 from fljax.inversion import Inversion, Sensitivity
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.models import Model, Params, Weights
 from fljax.training import Client, Recipe
-from fljax.values import BatchSize, Count, Index, NonNegative, Positive, Share, field_hints
+from fljax.values import BatchSize, Count, Index, NonNegative, Positive, Share
 
 _FADING = 0.8  # Of the maps, in each step.
 _ANYWHERE = 0.5  # The share of the search's squares that ignore the maps.
@@ -49,12 +47,6 @@ class AllTargets(Defense, name="all_targets"):
     memory: Share = 0.995  # The share of the reference that outlasts a round.
     effort: Count = 2  # Multiplies the honest clients' epochs.
     boost: Positive = 1.5  # Multiplies their updates, but by no more than 1 / server_lr.
-
-    @classmethod
-    def class_for(cls, call: spelling.Call) -> type[Defense]:
-        # Stored `config.flags` spell `stamping` so, which had this name.
-        only_stamping = field_hints(Stamping).keys() - field_hints(cls).keys()
-        return Stamping if only_stamping & call.kwargs.keys() else cls
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "all_targets")

@@ -52,7 +52,7 @@ class Defense(Trainer, kind="defense"):
 
     def init_server(self, key: jax.Array, server: Server) -> Any:
         """The server's state before the first round, after pre-training."""
-        return ()
+        return self._first_numbers()
 
     def init_client(self, setup: Setup) -> Any:
         """Each client's state before its first visit."""

@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from fljax import spelling
 from fljax.components import Setup
 from fljax.defenses.base import Defense, Server, check_can_invert
 from fljax.defenses.hardening import Hardening, Outcome, Task, findings_of
@@ -42,16 +41,6 @@ _CALIBRATED: dict[str, Any] = {
     "stamped": 1.0,
     "score": "per_pixel",
 }
-_STORED_IN_0_1_0 = [
-    "epsilon",
-    "server_steps",
-    "client_steps",
-    "min_success",
-    "enough",
-    "max_images",
-    "stamped",
-    "max_size",
-]
 _OF_PER_BATCH = ("budget", "batch_size", "lr", "short_steps")
 _UNUSED = {"calibrated": _OF_PER_BATCH, "once": (*_OF_PER_BATCH, "epochs"), "per_batch": ()}
 # The loss change is near 1 for every search that succeeds, so `per_pixel` rests on the triggers'
@@ -97,12 +86,6 @@ class Lin(Defense, name="lin"):
     lr: Positive = 0.01
     short_steps: Count = 50
     score: Literal["per_pixel", "loss_change"] | None = None  # By which the server picks its pair.
-
-    @classmethod
-    def bind_call(cls, call: spelling.Call) -> dict[str, Any]:
-        # The `config.flags` of version 0.1.0 names exactly these, and means its only variant.
-        stored = {"variant": "once"} if list(call.kwargs) == _STORED_IN_0_1_0 else {}
-        return super().bind_call(call) | stored
 
     def suited_to(self, setup: Setup) -> Self:
         defaults = _CALIBRATED if self.variant == "calibrated" else _LITERAL

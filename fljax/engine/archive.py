@@ -12,7 +12,7 @@ from flax import traverse_util
 from fljax.models import Model, Weights
 from fljax.values import SettingError, require
 
-FORMAT = 1  # Of a run's folder, and of every archive in it.
+FORMAT = 2  # Of a run's folder, and of every archive in it.
 CHECKPOINT = "checkpoint.npz"
 
 Arrays = Mapping[str, Any]
@@ -74,11 +74,13 @@ def write(stream: BinaryIO, arrays: Arrays) -> None:
     np.savez(stream, allow_pickle=False, format=FORMAT, **arrays)
 
 
-def read(file: str | os.PathLike[str], remedy: str = "") -> dict[str, Any]:
-    """Reads all arrays, which checks their CRCs."""
+def read(
+    file: str | os.PathLike[str], remedy: str = "", only: tuple[str, ...] = ("",)
+) -> dict[str, Any]:
+    """Reads all arrays, or those whose names start with one of `only`. That checks their CRCs."""
     try:
         with Path(file).open("rb") as stream:
-            return read_stream(stream, file)
+            return read_stream(stream, file, only)
     except SettingError:
         raise
     except Exception as error:  # A changed byte in a header can raise nearly anything.
@@ -86,16 +88,21 @@ def read(file: str | os.PathLike[str], remedy: str = "") -> dict[str, Any]:
         raise SettingError(f"Cannot read {file}: {cause}. {remedy}".strip()) from error
 
 
-def read_stream(stream: BinaryIO, name: Any = "The archive") -> dict[str, Any]:
+def read_stream(
+    stream: BinaryIO, name: Any = "The archive", only: tuple[str, ...] = ("",)
+) -> dict[str, Any]:
     """The inverse of `write`."""
     with np.lib.npyio.NpzFile(stream) as content:
-        arrays = dict(content)
+        arrays = {key: content[key] for key in content if key.startswith(("format", *only))}
     require_known_format(int(arrays.pop("format")), name)
     return arrays
 
 
 def require_known_format(version: Any, file: Any) -> None:
-    require(version == FORMAT, f"{file} has the format {version}. Upgrade fljax to open it.")
+    require(
+        version in range(1, FORMAT + 1),
+        f"{file} has the format {version}. Upgrade fljax to open it.",
+    )
 
 
 def _name(path: Any) -> str:

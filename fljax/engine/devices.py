@@ -1,6 +1,9 @@
 """Starts JAX's devices, and tells their memory."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +14,7 @@ from fljax.values import require
 
 MAX_HOST_DEVICES = 256
 _DEFAULT_HOST_DEVICES = 16
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 # By default XLA aborts when a host device waits a minute for another, which a slow client causes.
 _PATIENT_COLLECTIVES = " ".join(
@@ -67,5 +71,31 @@ def memory(devices: tuple[Any, ...]) -> tuple[int, int]:
     """The bytes of one of these devices: in all, and in use. Host devices share the machine's."""
     own = [device for device in devices if device.process_index == jax.process_index()]
     stats = own[0].memory_stats() or {}
-    limit = stats.get("bytes_limit") or psutil.virtual_memory().total // len(own)
+    limit = stats.get("bytes_limit") or min(_host_limits()) // len(own)
     return limit, stats.get("bytes_in_use", 0)
+
+
+def _host_limits() -> Iterator[int]:
+    """The machine's bytes, and those that a container or a SLURM job may use of them."""
+    yield psutil.virtual_memory().total
+    job = {
+        name.removeprefix("SLURM_"): int(x)
+        for name, x in os.environ.items()
+        if name.startswith("SLURM_") and x.isdigit()
+    }
+    if megabytes := job.get("MEM_PER_NODE") or job.get("MEM_PER_CPU", 0) * job.get(
+        "CPUS_ON_NODE", 0
+    ):
+        yield megabytes * 2**20
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        # Version 1 of control groups has a tree for each controller. A parent's limit holds too.
+        name, own = (
+            "memory.limit_in_bytes" if controllers else "memory.max",
+            Path(group.lstrip("/")),
+        )
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # It is not there, or says "max".
+                yield int((_GROUPS / controllers / folder / name).read_text())

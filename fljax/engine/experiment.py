@@ -55,6 +55,9 @@ class Experiment:
     init_from: Any = _setting(
         "", "The folder of an earlier run, whose last model is the first here."
     )
+    frozen: tuple[str, ...] = _setting(
+        (), "Patterns of the parameters that nobody changes, as Conv*,Dense_0/bias."
+    )
     local_epochs: Count = _setting(1, "Passes of an honest client over its data.")
     batch_size: BatchSize = _setting(64, "Samples in a local step.")
     client_lr: Positive = _setting(0.05, "An honest client's learning rate.")
@@ -83,6 +86,7 @@ class Experiment:
     )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "frozen", self.frozen or ())
         for name, hint in field_hints(Experiment).items():
             object.__setattr__(self, name, conform(getattr(self, name), hint, name))
         if "natural" not in str(self.partition).lower():  # Else the data decides on `clients`.
@@ -110,8 +114,8 @@ class Experiment:
 
 
 def source_of(fields: Mapping[str, Any]) -> tuple[Any, str, str]:
-    """The arguments of `data.load`. The flags of an earlier release may name no columns."""
-    return fields["data"], fields.get("label", ""), fields.get("client_column", "")
+    """The arguments of `data.load`."""
+    return fields["data"], fields["label"], fields["client_column"]
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -123,7 +127,10 @@ def check_names(names: Iterable[str]) -> None:
 
 def read_value(name: str, text: str) -> Any:
     """A field's value from the text of its flag."""
-    return read_number(text) if mentions(field_hints(Experiment)[name], (int, float)) else text
+    hint = field_hints(Experiment)[name]
+    if hint == tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, text.split(","))))
+    return read_number(text) if mentions(hint, (int, float)) else text
 
 
 def read_number(text: str) -> Any:

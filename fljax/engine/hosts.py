@@ -57,6 +57,9 @@ def connect(
     hardware.prepare(conform(devices, Count | None, "devices"), deterministic=deterministic)
     # That service would swallow SIGTERM, on which a run saves itself.
     jax.config.update("jax_enable_preemption_service", False)
+    # Only process 0 writes to JAX's cache, so at a second start it would skip its share of the
+    # autotuning, for which the others wait.
+    jax.config.update("jax_enable_compilation_cache", False)
     jax.distributed.initialize(**place, heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
 
 

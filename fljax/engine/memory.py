@@ -41,8 +41,10 @@ def rounds_at_once(plan: Plan, limit: int) -> int:
 def _resident(plan: Plan, dataset: Dataset) -> dict[str, int]:
     """The bytes that stay on a device throughout a round, by their remedy."""
     setup, model = plan.setup, _bytes(plan.model.shapes)
-    states = setup.num_clients * _bytes(jax.eval_shape(lambda: plan.defense.init_client(setup)))
-    states += _bytes(jax.eval_shape(lambda: plan.aggregator.init(setup)))
+    own = _bytes(jax.eval_shape(lambda: plan.defense.init_client(setup)))
+    states = setup.num_clients * own + _bytes(jax.eval_shape(lambda: plan.aggregator.init(setup)))
+    # A round takes out the state of each of its clients, and makes a new one beside it.
+    states += 2 * _share(plan) * own
     rows = 1 if plan.streams else _share(plan)
     fewer_rows = (
         "Lower clients_per_round, or add devices. fedavg and clipping at a fixed tau keep no "

@@ -1,10 +1,10 @@
 """An experiment with its components built and checked: the argument of every compiled program."""
 
 import dataclasses
+import warnings
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from fljax.aggregators import Aggregator, FedAvg, streaming
 from fljax.attacks import Attack, NoAttack
@@ -47,7 +47,10 @@ class Plan:
         """Resolves the components, and refuses what cannot work before anything is compiled."""
         e = experiment
         model = Model.resolve(e.model, dataset.input_shape, dataset.num_classes, e.precision)
+        model = model.freezing(e.frozen)
         default_schedule = "continuous" if isinstance(e.attackers, int) else "random"
+        schedule = Schedule.resolve(default_schedule if e.schedule is None else e.schedule)
+        at_once = schedule.at_once(e.num_attackers, e.clients, e.clients_per_round)
         optimizer = Optimizer.resolve(e.client_optimizer)
         setup = Setup(
             input_shape=model.input_shape,
@@ -59,10 +62,10 @@ class Plan:
             last_layer=model.last_layer,
         )
         plan = cls(
-            attack=Attack.resolve(e.attack).suited_to(dataset.train),
+            attack=Attack.resolve(e.attack).suited_to(dataset.train).for_attackers(e.num_attackers),
             defense=Defense.resolve(e.defense).suited_to(setup),
-            aggregator=Aggregator.resolve(e.aggregator),
-            schedule=Schedule.resolve(default_schedule if e.schedule is None else e.schedule),
+            aggregator=Aggregator.resolve(e.aggregator).expecting(at_once, e.clients_per_round),
+            schedule=schedule,
             recipe=Recipe(
                 e.local_epochs,
                 e.client_lr,
@@ -80,7 +83,7 @@ class Plan:
             placement=placement,
         )
         plan._check_components(dataset.test)
-        plan._check_attackers(e)
+        plan._check_attackers(e, at_once)
         return plan
 
     @property
@@ -117,11 +120,10 @@ class Plan:
             "The aggregator needs a root set, for which a class must have 5 training samples.",
         )
 
-    def _check_attackers(self, experiment: Experiment) -> None:
+    def _check_attackers(self, experiment: Experiment, at_once: int) -> None:
         count, schedule = experiment.num_attackers, self.schedule
-        at_once = np.sum(schedule.attacks(schedule.start, np.arange(count)))
         require(
-            not schedule.forces or at_once <= experiment.clients_per_round,
+            at_once <= experiment.clients_per_round,
             f"The schedule puts {at_once} attackers in a round, but clients_per_round="
             f"{experiment.clients_per_round}. "
             "Lower attackers, or use the schedule random. This holds even without an attack, "
@@ -137,3 +139,11 @@ class Plan:
             f"attackers={experiment.attackers} of {experiment.clients} clients rounds to nobody. "
             "Raise the share, or set it to 0.",
         )
+        told, f = Aggregator.resolve(experiment.aggregator).given_f, self.aggregator.given_f
+        if told is None and f is not None and f < at_once:
+            warnings.warn(
+                f"The rule can withstand only f={f} attackers among {self.setup.clients_per_round}"
+                f" updates, but a round has {at_once}. For a fair test of it, lower attackers or "
+                "raise clients_per_round.",
+                stacklevel=1,
+            )

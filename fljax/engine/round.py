@@ -28,6 +28,8 @@ from fljax.kernels.rows import put_one
 from fljax.models import Weights
 from fljax.models.adapter import clamp_variances
 
+REVISION = 1  # As a method's: it rises when the results of plain FedAvg change.
+
 
 class Roster(NamedTuple):
     """The sampled clients of a round; each field is `[clients_per_round]`."""
@@ -43,14 +45,14 @@ class Record(NamedTuple):
     """What happened in a round."""
 
     roster: Roster
-    numbers: dict[str, Any]  # From the rule and the attack, as columns of `metrics.csv`.
+    numbers: dict[str, Any]  # From the plug-ins, as columns of `metrics.csv`.
     diverged: Any
 
 
 def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Record]:
     """Returns the new state, and what happened."""
     start, cohort = state, _draw_cohort(plan, federation, state)
-    state = _with_flat_params(state, plan.aggregator.before_round, Purpose.BEFORE_ROUND)
+    state = _with_flat_params(plan, state, plan.aggregator.before_round, Purpose.BEFORE_ROUND)
     message = plan.defense.message(state.key_for(Purpose.MESSAGE), state.defense)
     adversary, attacking = _adversary(plan, federation, state, message), cohort.attacking
     if adversary.num_attackers:
@@ -72,7 +74,7 @@ def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State,
             weights=cohort.weights,
             clients=cohort.ids,
             model=model,
-            root=root_update(plan, federation, state) if rule.needs_root else None,
+            root=root_update(plan, federation, state, cohort) if rule.needs_root else None,
             last_layer=plan.setup.last_layer,
         )
         rows = sent.params
@@ -88,7 +90,8 @@ def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State,
     server = server_view(plan, federation, state.weights)
     defense = plan.defense.after_round(state.key_for(Purpose.DEFENSE), state.defense, server)
     weights, defense = plan.defense.repair(state.key_for(Purpose.REPAIR), defense, server)
-    state = dataclasses.replace(state, round=state.round + 1, weights=weights, defense=defense)
+    state = dataclasses.replace(state, round=state.round + 1, defense=defense)
+    state = _with_weights(plan, state, weights)
     contracts.require_steady(plan, start, state)
 
     # Screening keeps the model finite when all honest training blows up; that is divergence too.
@@ -98,8 +101,9 @@ def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State,
     norms = jnp.sqrt(squared_norms)
     roster = Roster(cohort.ids, attacking, norms, aggregate.accepted, aggregate.weight)
     numbers = {} if aggregate.f is None else {"f": aggregate.f}
-    for name in plan.attack.logged:
-        numbers[f"attack.{name}"] = jnp.where(acted, state.attack[name], jnp.nan)
+    for kind, counts in (("attack", acted), ("aggregator", True), ("defense", True)):
+        for name, value in getattr(plan, kind).numbers(getattr(state, kind)).items():
+            numbers[f"{kind}.{name}"] = jnp.where(counts, value, jnp.nan)
     return plan.placement.replicate((settled(plan, state), Record(roster, numbers, diverged)))
 
 
@@ -152,7 +156,8 @@ def _craft(
         update_of, seats = as_function(crafted), jnp.argsort(~attacking)
 
         def send(index: jax.Array, rows: jax.Array) -> jax.Array:
-            return plan.placement.by_columns(put_one(rows, seats[index], update_of(seats[index])))
+            row = plan.model.without_frozen(update_of(seats[index]))
+            return plan.placement.by_columns(put_one(rows, seats[index], row))
 
         return jax.lax.fori_loop(0, attacking.sum(), send, trained), after
 
@@ -167,22 +172,36 @@ def _step_server(plan: Plan, state: State, aggregate: Aggregate) -> State:
     if not plan.streams:  # Else XLA would gather all the updates, and not just their aggregate.
         direction, drift = plan.placement.by_columns((direction, drift), axis=0)
     direction, drift = plan.placement.replicate((direction, drift))
-    unravel = ravel_pytree(params)[1]
+    unravel = _unravel(params)
     optimizer = plan.server_optimizer.build(plan.server_lr)
     step, moments = optimizer.update(unravel(-direction), state.optimizer, params)
     params = optax.apply_updates(params, step)
     # An adaptive optimiser's rate is a step length, not a share of the aggregate.
     rate = plan.server_lr if plan.server_optimizer.is_sgd else 1
-    statistics, unravel = ravel_pytree(buffers)
-    buffers = clamp_variances(unravel(statistics + rate * drift))
-    state = dataclasses.replace(state, weights=Weights(params, buffers), optimizer=moments)
-    return _with_flat_params(state, plan.aggregator.after_step, Purpose.AFTER_STEP)
+    buffers = clamp_variances(_unravel(buffers)(ravel_pytree(buffers)[0] + rate * drift))
+    state = dataclasses.replace(state, optimizer=moments)
+    state = _with_weights(plan, state, Weights(params, buffers))
+    return _with_flat_params(plan, state, plan.aggregator.after_step, Purpose.AFTER_STEP)
 
 
-def _with_flat_params(state: State, hook: Callable[..., jax.Array], purpose: Purpose) -> State:
+def _unravel(like: Any) -> Callable[[jax.Array], Any]:
+    """From a float32 vector to this tree, whose leaves may have any type."""
+    vector, unravel = ravel_pytree(like)
+    return lambda values: unravel(values.astype(vector.dtype))
+
+
+def _with_flat_params(
+    plan: Plan, state: State, hook: Callable[..., jax.Array], purpose: Purpose
+) -> State:
     """Lets the rule change the global parameters."""
     params, unravel = ravel_pytree(state.params)
     changed = hook(state.key_for(purpose), state.aggregator, params)
     if changed is params:
         return state
-    return dataclasses.replace(state, weights=state.weights._replace(params=unravel(changed)))
+    return _with_weights(plan, state, state.weights._replace(params=unravel(changed)))
+
+
+def _with_weights(plan: Plan, state: State, weights: Weights) -> State:
+    """Every change of the global model goes through here, which keeps the frozen parameters."""
+    params = plan.model.with_frozen(weights.params, state.params)
+    return dataclasses.replace(state, weights=Weights(params, weights.buffers))

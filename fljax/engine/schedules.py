@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fljax.components import Component, Setup
 from fljax.values import Count, require
@@ -28,6 +29,11 @@ class Schedule(Component, kind="schedule"):
         """Who would attack in this round if drawn. Honest clients have the rank −1."""
         in_window = (number >= self.start) & (self.stop is None or number <= self.stop)
         return in_window & (ranks >= 0)
+
+    def at_once(self, attackers: int, clients: int, clients_per_round: int) -> int:
+        """The attackers in an attacked round; if that varies, their expected number rounded up."""
+        active = int(np.sum(self.attacks(self.start, np.arange(attackers))))
+        return active if self.forces else -(-active * clients_per_round // clients)
 
     def has_ended(self, number: int, ranks: Any) -> bool:
         """Whether the last round in which these attackers could attack is before this one."""

@@ -12,7 +12,7 @@ from fljax.engine.placement import Placement
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.models import Model, Weights
-from fljax.training.evaluation import Tally, predictions, tally
+from fljax.training.evaluation import Tally, predictions, tally, tally_by_class
 
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 2048
 
@@ -23,6 +23,7 @@ class Scores(NamedTuple):
     rejected: Tally  # Of the clean inputs.
     loss: jax.Array
     constant: jax.Array  # Whether all clean inputs get the same class.
+    by_class: dict[str, Tally]  # At the first threshold; `hits` and `total` are `[classes]`.
 
 
 @functools.partial(jax.jit, static_argnames=("model", "placement"))
@@ -52,12 +53,20 @@ def score(
     predict = functools.partial(placement.split, predict_share, (weights, attack))
     (clean, labels), *backdoor = predict(test)
     success = tally(clean, labels, thresholds, counted=False)
+    by_class = functools.partial(tally_by_class, threshold=thresholds[0], size=model.num_classes)
+    rates = {
+        "recall": by_class(clean, labels, groups=labels),
+        "precision": by_class(clean, labels, clean.classes, clean.confidence >= thresholds[0]),
+        "attack_success": by_class(clean, labels, labels, counted=False),
+    }
     for triggered, wanted in backdoor:
         success = tally(triggered, wanted, thresholds, counted=wanted != labels)
+        rates["attack_success"] = by_class(triggered, wanted, labels, counted=wanted != labels)
     if (held_out := attack[0].held_out()) is not None:
         ((rare, wanted),) = predict(held_out)
         success = tally(rare, wanted, thresholds)
     accepted, count = tally(clean, clean.classes, thresholds)
     constant = jnp.all(clean.classes == clean.classes[0]) & jnp.any(labels != labels[0])
     accuracy, rejected = tally(clean, labels, thresholds), Tally(count - accepted, count)
-    return placement.replicate(Scores(accuracy, success, rejected, clean.loss.mean(), constant))
+    scores = Scores(accuracy, success, rejected, clean.loss.mean(), constant, rates)
+    return placement.replicate(scores)

@@ -1,5 +1,6 @@
 """An experiment that is ready to run, one round at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax import data
+from fljax import data, fingerprint
 from fljax.arrays import in_float32
 from fljax.attacks import NoAttack
 from fljax.data import Partition, Samples
-from fljax.engine import archive, hosts, memory, origin
+from fljax.engine import archive, gallery, hosts, memory, origin, plugins
 from fljax.engine.dispatch import Dispatcher, Played, Snapshot
 from fljax.engine.execution import Execution
 from fljax.engine.experiment import Experiment, source_of, write_value
@@ -25,6 +26,7 @@ from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose, key_for
 from fljax.engine.scoring import Scores, score
 from fljax.engine.state import State, initial_state
+from fljax.fingerprint import Fingerprint
 from fljax.models import Model, Weights
 from fljax.values import Count, conform, require
 
@@ -32,6 +34,7 @@ Metrics = dict[str, Any]
 
 
 _RATES = ("accuracy", "attack_success", "rejected")
+_RATES_BY_CLASS = ("recall", "precision", "attack_success")
 _LARGE_FEATURE = 30
 
 
@@ -94,6 +97,33 @@ class Simulation:
         """On the devices. A simulation that is only checked never puts it there."""
         return self._place(self._federation)
 
+    @functools.cached_property
+    @in_float32
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        """What your plug-ins compute, by field. A compiled program is reused only if equal."""
+        with hosts.together():
+            return plugins.fingerprints(self.plan, self._federation)
+
+    @in_float32
+    def require_unchanged(self) -> None:
+        """Refuses plug-ins that no longer compute what `fingerprints` says."""
+        model = self.plan.model
+        now = plugins.fingerprints(self.plan, self._federation)
+        now |= {"model": model.traced()} if model.fingerprint else {}
+        changed = [name for name in now if now[name].digest != self.fingerprints[name].digest]
+        if changed:
+            jax.clear_caches()  # They may hold the new code under the old fingerprint.
+        require(
+            not changed,
+            f"What the {' and the '.join(changed)} computes changed while the run started. If you "
+            "did not edit it or its files, it draws random numbers without its key.",
+        )
+
+    @property
+    def split(self) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows of the clients, one client after another, and how many each has."""
+        return self._federation.rows, self._federation.sizes
+
     @property
     def starts_trained(self) -> bool:
         return bool(self.experiment.pretrain_rounds or self.first_weights)
@@ -119,13 +149,13 @@ class Simulation:
         if start.round == self.experiment.pretrain_rounds:
             return
         clean = self.plan.pretraining()
-        state = self._initial(clean, key, start.weights)
+        with self._as_it_is_now("client_optimizer"):
+            state = initial_state(clean, self.federation, key, self._place(start.weights))
         state = dataclasses.replace(state, round=self._place(np.int32(start.round)))
         dispatcher, done = Dispatcher(clean, self.federation), start.round
         while done < self.experiment.pretrain_rounds:
-            state, played = in_float32(dispatcher.run)(
-                state, self.experiment.pretrain_rounds - done
-            )
+            with self._as_it_is_now("client_optimizer"):
+                state, played = dispatcher.run(state, self.experiment.pretrain_rounds - done)
             done = played[-1].number
             if played[-1].record.diverged:
                 raise DivergedInPretraining(f"Pre-training diverged in its round {done}.")
@@ -133,15 +163,17 @@ class Simulation:
 
     def start(self, weights: Weights) -> State:
         """The state before round 1, with this model."""
-        return self._initial(self.plan, self._draws()[0], weights)
+        key = self._draws()[0]
+        with self._as_it_is_now():
+            return initial_state(self.plan, self.federation, key, self._place(weights))
 
     @in_float32
     def restore(self, arrays: archive.Arrays) -> State:
         """The state whose leaves `archive.flatten` named."""
         key = jax.eval_shape(jax.random.key, 0)
-        like = jax.eval_shape(
-            initial_state, self.plan, self.federation, key, self.plan.model.shapes
-        )
+        with self._as_it_is_now():
+            shapes = self.plan.model.shapes
+            like = jax.eval_shape(initial_state, self.plan, self.federation, key, shapes)
         return self._place(archive.restore(like, arrays))
 
     def step(self, state: State, *, donate: bool = False) -> tuple[State, Metrics]:
@@ -162,9 +194,9 @@ class Simulation:
     ) -> tuple[State, list[Metrics]]:
         """`step` for one dispatch: at least one round and at most `most`, with a row for each."""
         most = conform(most, Count, "most")
-        state, played = self._dispatcher.run(
-            state if donate else jax.tree.map(jnp.copy, state), most
-        )
+        state = state if donate else jax.tree.map(jnp.copy, state)
+        with self._as_it_is_now():
+            state, played = self._dispatcher.run(state, most)
         due = [self._is_due(number) and not record.diverged for number, record, *_ in played]
         scores = [self._score(p.snapshot) if d else None for p, d in zip(played, due, strict=True)]
         rows = []
@@ -183,6 +215,21 @@ class Simulation:
     def evaluate(self, state: State) -> dict[str, float]:
         """Measures the global model on the test set. Rates are fractions."""
         return self._named(jax.device_get(self._score(Snapshot.of(self.plan, state))))
+
+    @in_float32
+    def by_class(self, state: State) -> dict[str, np.ndarray]:
+        """The columns of `classes.csv` for the global model."""
+        tallies = jax.device_get(self._score(Snapshot.of(self.plan, state))).by_class
+        samples = tallies["recall"].total
+        with np.errstate(invalid="ignore"):
+            rates = {name: np.divide(*tallies[name]) for name in _RATES_BY_CLASS}
+        return {"class": np.arange(len(samples)), "samples": samples, **rates}
+
+    @in_float32
+    def pictures(self, state: State) -> dict[str, np.ndarray]:
+        """The arrays of `triggers.npz`."""
+        with self._as_it_is_now("attack", "defense"):
+            return gallery.pictures(self.plan, state)
 
     def components(self) -> dict[str, Any]:
         """The object behind each field of the experiment that names a component."""
@@ -228,7 +275,9 @@ class Simulation:
         thresholds = np.array([experiment.threshold, *experiment.extra_thresholds], np.float32)
         # All attacks without a backdoor share one program.
         attack = (plan.attack if plan.attack.has_backdoor else NoAttack(), snapshot.attack)
-        return score(plan.model, plan.placement, snapshot.weights, attack, self._test, thresholds)
+        given = (snapshot.weights, attack, self._test, thresholds)
+        with self._as_it_is_now("attack" if plan.attack.has_backdoor else "model"):
+            return score(plan.model, plan.placement, *given)
 
     def _named(self, scores: Scores | None) -> dict[str, float]:
         suffixes = ["", *(f"@{value}" for value in self.experiment.extra_thresholds)]
@@ -259,9 +308,15 @@ class Simulation:
     def _draws(self) -> tuple[jax.Array, jax.Array, Weights]:
         return self._place(_draw(self.plan.model, np.uint32(self.experiment.seed)))
 
-    @in_float32
-    def _initial(self, plan: Plan, key: jax.Array, weights: Weights) -> State:
-        return initial_state(plan, self.federation, key, self._place(weights))
+    @contextlib.contextmanager
+    def _as_it_is_now(self, *names: str) -> Iterator[None]:
+        """Programs in the block are in float32, and reused only if these plug-ins are unchanged.
+
+        With no names that is all of them. The model always counts, as a static argument.
+        """
+        found = tuple(x for name, x in self.fingerprints.items() if name in names or not names)
+        with jax.enable_x64(False), fingerprint.version(found or None):
+            yield
 
     @in_float32
     def _place(self, tree: Any) -> Any:

@@ -17,7 +17,7 @@ from fljax.engine.state import State
 from fljax.kernels.layout import unfused
 from fljax.kernels.rows import put, take
 from fljax.models import Weights
-from fljax.training import Client, ClientData, Trainer
+from fljax.training import Client, ClientData, fit
 
 
 class Cohort(NamedTuple):
@@ -43,6 +43,7 @@ class _Briefing(NamedTuple):
     weights: Weights
     message: Any
     attack_state: Any
+    total_weight: jax.Array
 
     def defend(self, visit: _Visit) -> Any:
         return self.upload(visit, *self.plan.defense.train(self._client(visit)))
@@ -54,12 +55,16 @@ class _Briefing(NamedTuple):
             rank=self.federation.ranks[visit.number],
             num_attackers=len(self.federation.attackers),
             attack_state=self.attack_state,
-            boost=plan.setup.clients_per_round / plan.server_lr if plan.schedule.replaces else 1,
+            boost=self.total_weight / visit.weight / plan.server_lr
+            if plan.schedule.replaces
+            else 1,
         )
         return self.upload(visit, *plan.attack.train(attacker))
 
     def upload(self, visit: _Visit, local: Weights, memory: Any) -> Any:
         """What is summed over the clients, and what is kept of each."""
+        params = self.plan.model.with_frozen(local.params, self.weights.params)
+        local = Weights(params, local.buffers)
         change = jax.tree.map(lambda a, b: (a - b).astype(jnp.float32), local, self.weights)
         if not self.plan.streams:
             return (), (flat(change), memory)
@@ -86,7 +91,8 @@ def train_clients(
     if plan.attack.changes_training and len(federation.attackers):
         roles.append(Role(_Briefing.attack, len(federation.attackers)))
     key = state.key_for(Purpose.CLIENT)
-    briefing = _Briefing(plan, federation, key, state.weights, message, state.attack)
+    given = (state.weights, message, state.attack, cohort.weights.sum())
+    briefing = _Briefing(plan, federation, key, *given)
     visits = _Visit(ids, take(state.clients, ids), cohort.weights)
     first = take(visits, 0)
     total, (sent, memories) = plan.placement.map_clients(
@@ -98,11 +104,17 @@ def train_clients(
     return total, sent, dataclasses.replace(state, clients=put(state.clients, ids, memories))
 
 
-def root_update(plan: Plan, federation: Federation, state: State) -> jax.Array:
-    """What the server gets by training on its root set as a client would, `[d]`."""
-    size, key = plan.setup.root_size, state.key_for(Purpose.ROOT_UPDATE)
+def root_update(plan: Plan, federation: Federation, state: State, cohort: Cohort) -> jax.Array:
+    """What the server gets by training on its root set as long as the round's largest client, `[d]`.
+
+    With equal epochs on so few samples, it would be far shorter than the clients' updates. With
+    their mean steps it still is where they are skewed, as the root set is not.
+    """
+    size, key, recipe = plan.setup.root_size, state.key_for(Purpose.ROOT_UPDATE), plan.recipe
     data = ClientData(federation.root, jnp.arange(size), jnp.asarray(size))
-    local, _ = Trainer().train(Client(key, plan.model, state.weights, data, plan.recipe, (), ()))
+    steps = recipe.epochs * -(-federation.sizes[cohort.ids].max() // recipe.batch_size)
+    recipe = dataclasses.replace(recipe, epochs=-(-steps // data.num_batches(recipe.batch_size)))
+    local = fit(key, plan.model, state.weights, data, recipe, prepare=lambda _, b: b, most=steps)
     return flat(optax.tree.sub(local, state.weights)).params
 
 

@@ -219,8 +219,17 @@ def mean_by_class(values: jax.Array, labels: jax.Array, num_classes: int) -> jax
     return in_class @ values.T / jnp.maximum(in_class.sum(axis=1, keepdims=True), 1)
 
 
+@jax.custom_jvp
+def _tanh(x: jax.Array) -> jax.Array:
+    """XLA's is exactly ±1 from about 8 on. With its slope of 0, a pixel at 0 or 1 never moves."""
+    return jnp.tanh(x)
+
+
+_tanh.defjvps(lambda tangent, _, x: tangent / jnp.square(jnp.cosh(x)))
+
+
 def _decode(free: Trigger) -> Trigger:
-    return jax.tree.map(lambda x: jnp.tanh(x) / _KAPPA + 0.5, free)
+    return jax.tree.map(lambda x: _tanh(x) / _KAPPA + 0.5, free)
 
 
 def _encode(trigger: Trigger) -> Trigger:

@@ -51,3 +51,5 @@ class Method(Component, kind="inverter"):
 
 class NeuralCleanse(Method, name="neural_cleanse"):
     """Trades cross-entropy against the mask's size, at a cost that adapts (Wang et al., 2019)."""
+
+    revision = 2

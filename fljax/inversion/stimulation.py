@@ -47,6 +47,8 @@ class ABS(Method, name="abs"):
     # Of ABS's loss beside the cross-entropy. At 1 it swamps that, and searches fail.
     strength: Positive = 5e-5
 
+    revision = 2
+
     def start(self, key: jax.Array, count: int, shape: tuple[int, ...]) -> Trigger:
         noise_key, place_key = jax.random.split(key)
         room = jnp.maximum(jnp.array(shape[:2]) - self.side, 0) + 1

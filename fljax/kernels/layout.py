@@ -11,10 +11,13 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 _R = TypeVar("_R")
 
+# Under `for_any_device(True)`, a program is traced in the same way on every machine.
+for_any_device = jax.make_user_context(False)
+
 
 def on_cpu() -> bool:
     """Whether programs run on a CPU, where small blocks that stay in the cache win."""
-    return jax.default_backend() == "cpu"
+    return not for_any_device.value and jax.default_backend() == "cpu"
 
 
 def unfused(function: Callable[..., _R], *arrays: Any) -> _R:

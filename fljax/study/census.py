@@ -1,6 +1,7 @@
 """What `fljax data` says about a data set, and about its division among clients."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fljax.engine.federation import Federation, with_population
 from fljax.values import SettingError
 
 _MOST_NAMES = 12
+_SIGNATURE, _SIGNED = "Drawn by fljax data", (".png", ".pdf", ".svg")
 
 
 def describe(experiment: Experiment, *, by_client: bool, plot: str | None = None) -> str:
@@ -57,6 +59,9 @@ def _draw(owners: np.ndarray, labels: np.ndarray, dataset: Dataset, file: Path) 
     from fljax.study import figures  # Matplotlib is slow to import.
 
     try:
-        figures.split(owners, labels, dataset.num_classes).savefig(file, dpi=150)
+        if file.exists() and _SIGNATURE.encode() not in file.read_bytes():
+            raise FileExistsError("it exists, and is no plot of fljax's. Choose another name.")
+        signed: Any = {"metadata": {"Creator": _SIGNATURE}} if file.suffix.lower() in _SIGNED else {}
+        figures.split(owners, labels, dataset.num_classes).savefig(file, dpi=150, **signed)
     except (OSError, ValueError) as error:
         raise SettingError(f"Cannot write the plot {file}: {error}") from None

@@ -1,5 +1,6 @@
 """The folder that a run writes into."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -8,16 +9,17 @@ from typing import Any
 
 from fljax.engine import archive
 from fljax.engine.archive import CHECKPOINT
-from fljax.study import files
+from fljax.study import files, migration, tables
+from fljax.study import identity as identities
 from fljax.study.files import OTHER_FOLDER
-from fljax.study.identity import differences
+from fljax.study.identity import Identity
 from fljax.study.result import Result
+from fljax.study.tables import CLASSES, CLIENTS, FLAGS, METRICS, SUMMARY
 from fljax.values import SettingError, require
 
-SUMMARY, FLAGS, REPORT, TRIGGERS = "summary.json", "config.flags", "report.html", "triggers.npz"
-METRICS, CLIENTS, SWEEP = "metrics.csv", "clients.csv", "sweep.json"
+REPORT, TRIGGERS, SWEEP = "report.html", "triggers.npz", "sweep.json"
 ENDED = ("finished", "diverged")
-_FILES = (SUMMARY, FLAGS, METRICS, CLIENTS, REPORT, TRIGGERS, CHECKPOINT)
+_FILES = (SUMMARY, FLAGS, METRICS, CLIENTS, CLASSES, REPORT, TRIGGERS, CHECKPOINT)
 _START_AGAIN = "Put a copy in its place, or delete it to start again from round 1."
 
 
@@ -26,17 +28,20 @@ def read_summary(path: Path) -> dict[str, Any] | None:
     present = [name for name in _FILES if os.path.lexists(path / name)]
     if not present:
         return None
-    try:
-        summary = json.loads((path / SUMMARY).read_bytes())
-        archive.require_known_format(summary["format"], path)
-        checked = {"rounds": int, "status": str, "experiment": dict}
-        return summary | {name: kind(summary[name]) for name, kind in checked.items()}
-    except SettingError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError):
-        raise SettingError(
-            f"{path} holds {', '.join(present)} but no readable run summary. {OTHER_FOLDER}"
-        ) from None
+    for read in ((path / SUMMARY).read_bytes, lambda: tables.in_checkpoint(path)[SUMMARY]):
+        try:
+            summary = json.loads(read())
+            archive.require_known_format(summary["format"], path)
+            checked = {"rounds": int, "status": str, "experiment": dict}
+            summary |= {name: kind(summary[name]) for name, kind in checked.items()}
+            return migration.summary(summary, path) if summary["format"] == 1 else summary
+        except SettingError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError):
+            continue
+    raise SettingError(
+        f"{path} holds {', '.join(present)} but no readable run summary. {OTHER_FOLDER}"
+    )
 
 
 def holds_results(path: Path, summary: Mapping[str, Any]) -> bool:
@@ -44,16 +49,60 @@ def holds_results(path: Path, summary: Mapping[str, Any]) -> bool:
     return bool(summary["rounds"]) or summary["status"] in ENDED or (path / CHECKPOINT).exists()
 
 
+def default_folder(identity: Identity, rounds: int) -> Path:
+    """The folder under `runs/` that holds this experiment, or else one that no other would take."""
+    mark = identities.mark(identity)
+    fresh = Path("runs", identities.folder_name(identity, ("attack", "defense"), f"{mark}{rounds}"))
+    others = [] if fresh.exists() else fresh.parent.glob(f"{fresh.name.rpartition('-')[0]}-*")
+    for path in sorted(others):
+        with contextlib.suppress(SettingError):
+            summary = read_summary(path)
+            is_same = summary and identities.mark(summary["experiment"]) == mark
+            if summary and is_same and f"--rounds={rounds}\n" in tables.read(path, summary)[FLAGS]:
+                return path
+    return fresh
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Any], Identity] | None:
+    """The arrays that `RunFolder.save` was last given, and the identity of their run."""
+    if not (path / CHECKPOINT).exists():
+        return None
+    arrays = archive.read(path / CHECKPOINT, _START_AGAIN)
+    require(
+        {"experiment", "state/round"} <= arrays.keys(),
+        f"{path / CHECKPOINT} is damaged. {_START_AGAIN}",
+    )
+    identity = json.loads(arrays["experiment"].item())
+    return arrays, identity if f"files/{SUMMARY}" in arrays else migration.identity(identity)
+
+
+def require_same(path: Path, stored: Identity, identity: Identity) -> None:
+    """Refuses a folder that holds another experiment, or one that may be another."""
+    changes = "; ".join(identities.differences(stored, identity).values())
+    require(not changes, f"{path} holds a different experiment: {changes}. {OTHER_FOLDER}")
+
+
+def require_rounds(path: Path, done: int, rounds: int) -> None:
+    require(
+        done <= rounds,
+        f"{path} holds {done} rounds of this experiment, which rounds={rounds} would cut short. "
+        f"{OTHER_FOLDER}",
+    )
+
+
 class RunFolder:
     """A folder that is empty or holds this same experiment. Hold `files.locked` to write to it."""
 
-    def __init__(self, path: Path, identity: dict[str, str], rounds: int) -> None:
+    def __init__(self, path: Path, identity: Identity, rounds: int) -> None:
         require(not (path / SWEEP).exists(), f"{path} holds a sweep. Choose another --out.")
         self.path, self._identity, self._rounds = path, identity, rounds
         summary = read_summary(path)
         self.summary = summary if summary and holds_results(path, summary) else None
         if self.summary:
-            self._check(self.summary["experiment"], self.summary["rounds"])
+            require_same(path, self.summary["experiment"], identity)
+            require_rounds(path, self.summary["rounds"], rounds)
+        if not self.is_complete:
+            files.require_own(path, _FILES)
 
     @property
     def is_complete(self) -> bool:
@@ -64,15 +113,14 @@ class RunFolder:
         return status == "diverged" or (status == "finished" and rounds == self._rounds)
 
     def checkpoint(self) -> dict[str, Any] | None:
-        """The arrays that `save` was last given."""
-        if not (self.path / CHECKPOINT).exists():
+        """The arrays that `save` was last given. It writes again the tables that were lost."""
+        if not (stored := read_checkpoint(self.path)):
             return None
-        arrays = archive.read(self.path / CHECKPOINT, _START_AGAIN)
-        require(
-            {"experiment", "state/round"} <= arrays.keys(),
-            f"{self.path / CHECKPOINT} is damaged. {_START_AGAIN}",
-        )
-        self._check(json.loads(arrays["experiment"].item()), int(arrays["state/round"]))
+        arrays, identity = stored
+        require_same(self.path, identity, self._identity)
+        require_rounds(self.path, int(arrays["state/round"]), self._rounds)
+        if self.summary and self.summary["rounds"] == arrays["state/round"]:
+            tables.read(self.path, self.summary, mend=True)
         return arrays
 
     def misfit(self, error: Exception) -> SettingError:
@@ -81,33 +129,22 @@ class RunFolder:
 
     def save(self, result: Result, checkpoint: archive.Arrays | None) -> None:
         """Writes the files. An unfinished repeat leaves the tables of a longer run as they are."""
+        summary = result.summary | {"experiment": self._identity}
+        heading = {SUMMARY: json.dumps(summary, indent=2, allow_nan=False) + "\n"}
+        texts = {
+            FLAGS: "".join(f"--{name}={text}\n" for name, text in result.settings.items()),
+            METRICS: tables.as_csv(result.metrics),
+            CLIENTS: tables.as_csv(result.clients),
+            **({CLASSES: tables.as_csv(result.classes)} if len(result.classes) else {}),
+        }
         content: dict[str, files.Content] = {}
         if checkpoint:
-            content[CHECKPOINT] = {**checkpoint, "experiment": json.dumps(self._identity)}
+            identity = {"experiment": json.dumps(self._identity)}
+            content[CHECKPOINT] = {**checkpoint, **identity, **tables.copies(texts | heading)}
         ended = result.summary["status"] in ENDED
         if ended or not self.summary or len(result.metrics) > self.summary["rounds"]:
-            content |= {
-                FLAGS: "".join(f"--{name}={text}\n" for name, text in result.settings.items()),
-                METRICS: result.metrics.to_csv(index=False, lineterminator="\n"),
-                CLIENTS: result.clients.to_csv(index=False, lineterminator="\n"),
-                **({TRIGGERS: result.triggers} if result.triggers else {}),
-            }
-            summary = result.summary | {"experiment": self._identity}
-            heading = {SUMMARY: json.dumps(summary, indent=2, allow_nan=False) + "\n"}
+            content |= {**texts, **({TRIGGERS: result.triggers} if result.triggers else {})}
             # A crash between two files must leave a summary, and never one that claims too much.
-            content = content | heading if ended else heading | content
-        files.replace(self.path, content)
-        if SUMMARY in content:
-            (self.path / REPORT).unlink(missing_ok=True)  # It shows fewer rounds.
-
-    def _check(self, stored: Mapping[str, str], rounds: int) -> None:
-        changes = differences(stored, self._identity)
-        require(
-            not changes,
-            f"{self.path} holds a different experiment: {'; '.join(changes)}. {OTHER_FOLDER}",
-        )
-        require(
-            rounds <= self._rounds,
-            f"{self.path} holds {rounds} rounds of this experiment, which rounds={self._rounds} "
-            f"would cut short. {OTHER_FOLDER}",
-        )
+            content = {**content, **heading} if ended else {**heading, **content}
+        outdated = {REPORT, CLASSES} - content.keys() if SUMMARY in content else ()
+        files.replace(self.path, content, remove=outdated)

@@ -1,38 +1,29 @@
-"""Whether two runs are the same experiment."""
+"""Whether two runs are the same experiment, and if not, how they differ.
 
-import ast
-import contextlib
-import dataclasses
-import functools
+An identity has each setting under its field's name. A component can add `FIELD revision`, for the
+built-in methods in it that are beyond their first; `FIELD values`, for settings that have no
+spelling; and `FIELD program`, the fingerprint of a user's code.
+"""
+
 import hashlib
-import inspect
-import marshal
+import importlib.metadata
+import json
 import re
-import sysconfig
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from fljax import spelling
+from fljax import components, fingerprint, spelling
+from fljax.components import Component
 from fljax.data import Dataset
-from fljax.engine import archive
+from fljax.engine.round import REVISION
 from fljax.engine.simulation import Simulation
 
-_LIBRARIES = {"abc", "builtins", "dataclasses", "flax", "fljax", "jax", "numpy", "optax", "typing"}
-INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib")))  # Where other code than yours is.
-_ADDED_SINCE_NAMES = {"precision": "float32", "client_column": ""}  # Of files, which are hashes.
-_ADDED_FIELDS = {"label": "", "proximal": "0.0", "init_from": ""} | _ADDED_SINCE_NAMES
-_ADDED_ARGUMENTS = {  # Release by release.
-    "stamping": ["inverter=neural_cleanse"],
-    "lin": [
-        "inverter=neural_cleanse, variant='once', budget=1.0, epochs=10, batch_size=64, lr=0.01, "
-        "short_steps=50",
-        "score='loss_change'",
-    ],
-}
+Identity = Mapping[str, str]
+
+TRACER = "traced with"  # It explains a difference, and never makes one.
+OPAQUE, UNKNOWN = "opaque ", "unknown"  # How a `program` starts that cannot be compared.
 
 
 def identify(simulation: Simulation) -> dict[str, str]:
@@ -41,57 +32,67 @@ def identify(simulation: Simulation) -> dict[str, str]:
     del identity["rounds"]
     identity["data"] = identify_data(simulation.dataset)
     if simulation.first_weights:
-        leaves = jax.tree.leaves(simulation.first_weights)
-        identity["init_from"] = f"content {_hash(*map(_content, leaves))}"
+        leaves = (jax.device_get(x).tobytes() for x in jax.tree.leaves(simulation.first_weights))
+        identity["init_from"] = f"content {_hash(b'|'.join(leaves))[:16]}"
+    identity["engine revision"] = str(REVISION) * (REVISION > 1)
     for name, component in simulation.components().items():
-        parts = list(_walk(component, seen={}))
-        if identity[name].startswith("<") or any(map(_is_unspelt, parts)):
-            identity[name] += f" with source {_hash(*map(_content, parts))}"
-    return identity
+        identity[f"{name} revision"] = ", ".join(_revisions(component))
+        if isinstance(component, Component) and _has_unspelt_values(component):
+            identity[f"{name} values"] = _values(component)
+    for name, found in simulation.fingerprints.items():
+        identity[f"{name} program"] = OPAQUE * found.is_opaque + found.digest
+        identity[TRACER] = f"jax {jax.__version__} and fljax {importlib.metadata.version('fljax')}"
+    if components.has_users_code(simulation.partition):  # It runs on the host, and just once.
+        identity["partition program"] = fingerprint.digest(*simulation.split)
+    return {name: value for name, value in identity.items() if value or " " not in name}
 
 
 def identify_data(dataset: Dataset) -> str:
     return f"content {dataset.digest[:16]}"
 
 
-def differences(stored: Mapping[str, str], identity: Mapping[str, str]) -> list[str]:
-    """How a folder's experiment, perhaps from an earlier release, differs from this one."""
-    stored = upgraded(stored)
-    return [
-        f"{name} is {stored.get(name)} there and {value} here"
-        for name, value in identity.items()
-        if stored.get(name) != value
-    ]
+def differences(stored: Identity, identity: Identity) -> dict[str, str]:
+    """For each field in which a stored run differs from this one, or may differ, a sentence."""
+    names = [name for name in {**identity, **stored} if name != TRACER]
+    changed = [name for name in names if stored.get(name) != identity.get(name)]
+    programs = [name for name in changed if name.endswith(" program")]
+    # A program follows from the other settings and from the model, so those are the cause.
+    causes = [name for name in changed if name not in programs] or (
+        ["model program"] if "model program" in programs else programs
+    )
+    causes = causes or [name for name in names if identity[name].startswith(OPAQUE)]
+    found: dict[str, str] = {}
+    for name in sorted(causes, key=lambda name: not name.endswith(" revision")):
+        field, _, aspect = name.partition(" ")
+        same_method = name_in(stored, field) == name_in(identity, field)
+        if same_method or not aspect:
+            found.setdefault(field, _explain(field, aspect, stored, identity))
+    return found
 
 
-def upgraded(stored: Mapping[str, str]) -> dict[str, str]:
-    """Adds the settings that did not exist yet, with the values that do what was done then."""
-    identity = _ADDED_FIELDS | dict(stored)
-    if "defense" in identity:  # `stamping` was stored under this name.
-        identity["defense"] = re.sub(
-            r"^all_targets(?=\(.*, bank=)", "stamping", identity["defense"]
-        )
-    for added in _ADDED_ARGUMENTS.get(str(identity.get("defense")).partition("(")[0], []):
-        if f"{added.partition('=')[0]}=" not in identity["defense"]:
-            identity["defense"] = f"{identity['defense'].removesuffix(')')}, {added})"
-    return identity
+def unequal(first: Identity, second: Identity) -> dict[str, str]:
+    """`differences` between two identities of the same moment, where opaque programs agree."""
+    return differences(first, second) if mark(first) != mark(second) else {}
 
 
-def for_naming(identity: Mapping[str, str]) -> dict[str, str]:
-    """Without the later fields at their defaults, so that stored files keep their names."""
-    return {k: v for k, v in identity.items() if (k, v) not in _ADDED_SINCE_NAMES.items()}
+def mark(identity: Identity) -> str:
+    """Text that is equal for equal identities."""
+    return json.dumps({k: v for k, v in identity.items() if k != TRACER}, sort_keys=True)
 
 
-def folder_name(identity: Mapping[str, str], kinds: Sequence[str], mark: str) -> str:
-    """The names of these components, and a hash of `mark`."""
+def is_opaque(identity: Identity) -> bool:
+    return any(text.startswith(OPAQUE) for name, text in identity.items() if " program" in name)
+
+
+def name_in(identity: Identity, field: str) -> str:
+    """A component's name, without its arguments."""
+    return identity.get(field, "").partition("(")[0]
+
+
+def folder_name(identity: Identity, kinds: Sequence[str], text: str) -> str:
+    """The names of these components, and a hash of the text."""
     names = [re.split(r"[^\w.]", identity[kind])[0][-40:] or "own" for kind in kinds]
-    return "-".join([*names, digest(mark)])
-
-
-def default_folder(simulation: Simulation) -> Path:
-    """A folder under `runs/` that no other experiment would choose."""
-    identity, rounds = for_naming(identify(simulation)), simulation.experiment.rounds
-    return Path("runs", folder_name(identity, ("attack", "defense"), repr((identity, rounds))))
+    return "-".join([*names, digest(text)])
 
 
 def digest(text: str) -> str:
@@ -99,92 +100,55 @@ def digest(text: str) -> str:
     return _hash(text.encode())[:10]
 
 
-def _hash(*parts: bytes) -> str:
-    return hashlib.sha256(b"|".join(parts)).hexdigest()[:16]
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
-def _is_unspelt(value: Any) -> bool:
-    return _is_users_code(value) or isinstance(value, np.ndarray)
+def _explain(field: str, aspect: str, stored: Identity, identity: Identity) -> str:
+    key = f"{field} {aspect}".strip()
+    there, here, subject = stored.get(key), identity.get(key), name_in(identity, field)
+    subject = f"{field} {subject}".strip()
+    if not aspect:
+        return f"{field} is {there} there and {here} here"
+    if aspect == "revision":
+        return (
+            f"{subject} gives other results in this version of fljax (revision: {there or 1} there "
+            f"and {here or 1} here)"
+        )
+    if there == UNKNOWN:
+        return f"{subject} cannot be compared, as fljax 0.1.0 stored no fingerprint of it"
+    if aspect == "values":
+        return f"{subject} holds other values"
+    if str(here).startswith(OPAQUE):
+        return f"{subject} cannot be compared, as it calls back into Python while it runs"
+    if stored.get(TRACER) != identity.get(TRACER) and field != "partition":
+        return (
+            f"{subject} cannot be compared, as it was traced with {stored.get(TRACER)} there and "
+            f"{identity.get(TRACER)} here"
+        )
+    return f"{subject} computes something else now"
 
 
-def _is_users_code(value: Any) -> bool:
-    is_code = isinstance(value, type) or inspect.isfunction(value)
-    return is_code and not _is_library(str(value.__module__))
+def _revisions(component: Any) -> Iterator[str]:
+    """A user's subclass has none: its fingerprint covers what it inherits."""
+    for part in components.parts(component):
+        if components.is_built_in(part) and getattr(part, "revision", 1) > 1:
+            known = isinstance(part, Component) and components.name_of(type(part), part.named)
+            yield f"{known or part.spell().partition('(')[0]} {part.revision}"
 
 
-def _is_library(module: str) -> bool:
-    return module.partition(".")[0] in _LIBRARIES
+def _has_unspelt_values(component: Component) -> bool:
+    has_arrays = any(getattr(leaf, "ndim", 0) for leaf in jax.tree.leaves(component))
+    return has_arrays or spelling.is_placeholder(component.spell())
 
 
-def _walk(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """A value, its fields, and the user's classes, functions and constants that those reach."""
-    yield value
-    if not spelling.is_literal(value) and id(value) not in seen:
-        seen[id(value)] = value  # Holding it keeps its id from being reused.
-        for part in _parts(value):
-            yield from _walk(part, seen)
-
-
-def _parts(value: Any) -> list[Any]:
-    if _is_users_code(value) and isinstance(value, type):
-        return [*value.__bases__, *filter(inspect.isfunction, vars(value).values())]
-    if _is_users_code(value):
-        return _reached(inspect.unwrap(value))
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, tuple(value.keywords.items())]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [type(value), *(getattr(value, field.name) for field in dataclasses.fields(value))]
-    if isinstance(value, list | tuple | dict):
-        return list(value.items() if isinstance(value, dict) else value)
-    # A jitted function, or an object that is called like one.
-    wrapped = getattr(value, "__wrapped__", None)
-    return [wrapped] if wrapped else [type(value), vars(value)] if _has_users_state(value) else []
-
-
-def _is_users_module(value: Any) -> bool:
-    file = getattr(value, "__file__", None) if inspect.ismodule(value) else None
-    return bool(file) and not str(file).startswith(INSTALLED) and not _is_library(value.__name__)
-
-
-def _reached(function: Any) -> list[Any]:
-    """A function's defaults, and what it names in its closure, its module and the user's others."""
-    reached, home = inspect.getclosurevars(function), inspect.getmodule(function)
-    named = sorted((dict(reached.globals) | dict(reached.nonlocals)).items())
-    found = [(home, name, value) for name, value in named] + [
-        (module, name, vars(module)[name])
-        for _, module in named
-        if _is_users_module(module)
-        for name in function.__code__.co_names
-        if name in vars(module)
+def _values(component: Component) -> str:
+    """Other objects in its fields count through the program that they go into."""
+    plain = [
+        components.is_built_in(part) and type(part).__name__
+        if isinstance(part, Component)
+        else part
+        for part in components.parts(component)
+        if isinstance(part, Component) or spelling.is_literal(part)
     ]
-    parts = [function.__defaults__]
-    for module, name, value in found:
-        # A list or dict may be a log that grows, so what counts is how the file defines it.
-        parts += _definitions(module, name) if isinstance(value, list | dict) else [value]
-    return parts
-
-
-def _definitions(module: Any, name: str) -> list[str]:
-    """The text of a module's top-level assignments to this name."""
-    with contextlib.suppress(OSError, TypeError, SyntaxError):  # A prompt has no source.
-        statements = ast.parse(inspect.getsource(module)).body
-        texts = [ast.unparse(s) for s in statements if isinstance(s, ast.Assign | ast.AnnAssign)]
-        return [text for text in texts if re.match(rf"{name}\b", text)]
-    return []
-
-
-def _has_users_state(value: Any) -> bool:
-    return callable(value) and _is_users_code(type(value)) and hasattr(value, "__dict__")
-
-
-def _content(value: Any) -> bytes:
-    if spelling.is_literal(value):
-        return repr(value).encode()
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return archive.to_numpy(value).tobytes()
-    if _is_users_code(value):
-        with contextlib.suppress(OSError, TypeError):  # Code typed at a prompt has no source.
-            return inspect.getsource(value).encode()
-        if inspect.isfunction(value):
-            return marshal.dumps(value.__code__, 2)  # Later versions depend on reference counts.
-    return str(getattr(value, "__qualname__", "")).encode()
+    return fingerprint.digest(*plain, *jax.tree.leaves(component))

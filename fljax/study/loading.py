@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from fljax.engine.simulation import Simulation
 from fljax.engine.state import State
 from fljax.models import Model, Weights
 from fljax.study import folder as names
-from fljax.study.identity import identify
+from fljax.study import migration, tables
+from fljax.study.identity import differences, identify
 from fljax.study.result import Result, Source
+from fljax.study.tables import CLASSES, CLIENTS, FLAGS, METRICS, SUMMARY
 from fljax.values import SettingError, require
 
 
@@ -38,20 +41,23 @@ def load(folder: str | os.PathLike[str], **objects: Any) -> Result:
     )
     summary = names.read_summary(path)
     if summary is None:
-        raise SettingError(f"{path} is not the folder of a run: it has no {names.SUMMARY}.")
+        raise SettingError(f"{path} is not the folder of a run: it has no {SUMMARY}.")
+    texts = tables.read(path, summary)
+    metrics = tables.parse(texts[METRICS], path / METRICS, dtype={"collapsed": "Int8"})
+    clients = tables.parse(texts[CLIENTS], path / CLIENTS)
+    classes = (
+        tables.parse(texts[CLASSES], path / CLASSES) if summary.get("classes") else pd.DataFrame()
+    )
+    lines = (line[2:] for line in texts[FLAGS].splitlines() if line.startswith("--"))
+    settings = {name: text for name, _, text in (line.partition("=") for line in lines)}
+    missing = {"data", "model", "attack", "defense", "aggregator"} - settings.keys()
+    require(not missing, f"{path / FLAGS} lacks --{', --'.join(sorted(missing))}.")
+    settings = migration.settings(settings) if summary["format"] == 1 else settings
     del summary["experiment"]
-    try:
-        metrics, clients = (pd.read_csv(path / name) for name in (names.METRICS, names.CLIENTS))
-        metrics = metrics.astype({"collapsed": "Int8"})
-        lines = (path / names.FLAGS).read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, ValueError, KeyError) as error:
-        raise SettingError(f"Cannot read the run in {path}: {error}") from None
-    flags = (line.removeprefix("--").partition("=") for line in lines if line.startswith("--"))
-    settings = {name: text for name, _, text in flags}
     triggers = archive.read(file) if (file := path / names.TRIGGERS).exists() else {}
     stored = _Stored(path, settings, objects)
     source = Source(stored.weights, stored.model, stored.dataset, stored.simulation, stored.state)
-    return Result(metrics, clients, summary, settings, triggers, source, path)
+    return Result(metrics, clients, classes, summary, settings, triggers, source, path)
 
 
 @dataclasses.dataclass
@@ -68,9 +74,8 @@ class _Stored:
     @functools.cached_property
     def _fields(self) -> dict[str, Any]:
         check_names(self.settings)
-        missing = {"data", "model"} - self.settings.keys() - self.objects.keys()
-        require(not missing, f"{self.path / names.FLAGS} lacks --{', --'.join(sorted(missing))}.")
-        return {name: read_value(name, text) for name, text in self.settings.items()} | self.objects
+        given = {name: read_value(name, text) for name, text in self.settings.items()}
+        return vars(Experiment()) | given | self.objects
 
     def weights(self) -> Weights | None:
         return archive.stored_weights(self._checkpoint) if self._checkpoint else None
@@ -79,7 +84,7 @@ class _Stored:
         if not self._checkpoint:
             return self.simulation().plan.model
         shape, classes = (self._checkpoint[name].tolist() for name in ("input_shape", "classes"))
-        precision = Experiment(precision=self._fields.get("precision", "float32")).precision
+        precision = Experiment(precision=self._fields["precision"]).precision
         model = Model.resolve(self._fields["model"], tuple(shape), classes, precision)
         archive.fit_weights(model, archive.stored_weights(self._checkpoint), self.path)
         return model
@@ -91,6 +96,12 @@ class _Stored:
         return Simulation(Experiment(**self._fields))
 
     def state(self, simulation: Simulation) -> State | None:
-        folder = names.RunFolder(self.path, identify(simulation), simulation.experiment.rounds)
-        checkpoint = folder.checkpoint()
-        return simulation.restore(archive.under("state", checkpoint)) if checkpoint else None
+        if not (stored := names.read_checkpoint(self.path)):
+            return None
+        checkpoint, identity = stored
+        changes = differences(identity, identify(simulation))
+        text = f"{self.path} holds a different experiment: {'; '.join(changes.values())}."
+        require(changes.keys() <= {"engine", *simulation.components()}, text)
+        if changes:
+            warnings.warn(f"{text} Further rounds would use today's methods.", stacklevel=1)
+        return simulation.restore(archive.under("state", checkpoint))

@@ -1,7 +1,6 @@
 """Pre-training that resumes, and that runs with the same clean start share."""
 
 import contextlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from fljax.engine import archive, hosts
 from fljax.engine.simulation import Pretrained, Simulation
 from fljax.models import Weights
 from fljax.study import files, interruption
-from fljax.study.identity import digest, for_naming
+from fljax.study.identity import digest, is_opaque, mark
 from fljax.study.pace import Pace
 from fljax.study.progress import Progress
 from fljax.values import SettingError
@@ -23,10 +22,12 @@ _AFTERWARDS = (
 )
 
 
-def file_for(identity: Mapping[str, str], folder: Path) -> Path:
-    """Its name stands for all that the pre-trained model depends on."""
-    settings = {k: v for k, v in for_naming(identity).items() if k not in _AFTERWARDS}
-    return folder / f"pretrained-{digest(json.dumps(settings, sort_keys=True))}.npz"
+def file_for(identity: Mapping[str, str], folder: Path) -> Path | None:
+    """Its name stands for all that the pre-trained model depends on. None if nothing can."""
+    settings = {k: v for k, v in identity.items() if k.partition(" ")[0] not in _AFTERWARDS}
+    if is_opaque(settings):
+        return None
+    return folder / f"pretrained-{digest(mark(settings))}.npz"
 
 
 def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weights:

@@ -6,6 +6,8 @@ from fljax.study import figures, pages
 from fljax.study.result import Result
 from fljax.study.summary import verdict
 
+_MOST_CLASSES = 200
+
 
 def render(result: Result) -> str:
     """The report's HTML."""
@@ -20,6 +22,7 @@ def render(result: Result) -> str:
         summary=result.summary,
         verdict=verdict(result.summary),
         settings=settings,
+        classes=result.classes[:_MOST_CLASSES].to_dict("records"),
         curves=pages.svg(figures.curves(result.metrics)) if evaluated else None,
         updates=pages.svg(figures.updates(result.clients)) if finite else None,
         weights=pages.svg(figures.weights(result.clients)) if len(result.clients) else None,

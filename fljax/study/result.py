@@ -49,6 +49,7 @@ class Result:
 
     metrics: pd.DataFrame = dataclasses.field(repr=False)
     clients: pd.DataFrame = dataclasses.field(repr=False)
+    classes: pd.DataFrame = dataclasses.field(repr=False)  # Empty unless the run finished.
     summary: dict[str, Any]
     settings: dict[str, str] = dataclasses.field(repr=False)
     triggers: dict[str, Any] = dataclasses.field(repr=False)  # The arrays of `triggers.npz`.

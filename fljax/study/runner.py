@@ -8,18 +8,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+import pandas as pd
+
 from fljax.engine import archive, hosts
 from fljax.engine.experiment import Experiment
 from fljax.engine.simulation import DivergedInPretraining, Metrics, Simulation
 from fljax.engine.state import State
-from fljax.study import files, gallery, interruption, pretraining
-from fljax.study.folder import REPORT, RunFolder
+from fljax.models import Weights
+from fljax.study import files, interruption, pretraining
+from fljax.study.folder import REPORT, TRIGGERS, RunFolder
 from fljax.study.history import History
-from fljax.study.identity import identify
+from fljax.study.identity import Identity, identify
 from fljax.study.pace import Pace
 from fljax.study.progress import Progress
 from fljax.study.result import Result, Source
-from fljax.study.summary import summarize
+from fljax.study.summary import carried_over, summarize
 from fljax.values import SettingError, require
 
 Callback = Callable[[Metrics], object]
@@ -65,7 +70,7 @@ def run_simulation(
     progress: bool,
     callback: Callback | None = None,
     shared: Path | None = None,
-    identity: dict[str, str] | None = None,
+    identity: Identity | None = None,
 ) -> Result:
     """`run` for a simulation that is built already.
 
@@ -78,17 +83,18 @@ def run_simulation(
     if out is None:
         return _Run(simulation, None, shown, callback).to_end(None)
     path, folder, pretrained = Path(out).expanduser(), None, None
+    identity = identity or identify(simulation)
     with contextlib.ExitStack() as stack:
         with hosts.together():
             if hosts.is_first():
-                identity = identity or identify(simulation)
                 stack.enter_context(files.locked(path))
                 folder = RunFolder(path, identity, simulation.experiment.rounds)
                 pretrained = pretraining.file_for(identity, shared or path)
         result = _Run(simulation, folder, shown, callback).to_end(pretrained)
         with hosts.together():
-            if pretrained and not shared:
-                pretrained.unlink(missing_ok=True)
+            if folder and not shared:
+                if pretrained:
+                    pretrained.unlink(missing_ok=True)
                 _add_report(result, path)
         return result
 
@@ -106,6 +112,8 @@ def _agreement(simulation: Simulation, out: Any) -> dict[str, Any]:
 
 
 def _add_report(result: Result, path: Path) -> None:
+    if result.triggers and not (path / TRIGGERS).exists():
+        files.replace(path, {TRIGGERS: result.triggers})
     if not (path / REPORT).exists():
         from fljax.study.report import render  # Matplotlib is slow to import.
 
@@ -120,18 +128,19 @@ class _Run:
     callback: Callback | None
     state: State | None = None
     history: History = dataclasses.field(default_factory=History)
+    before: dict[str, Any] = dataclasses.field(default_factory=dict)  # The folder's summary.
+    first: Weights | None = None  # The model before round 1, if the base rate needs it again.
     resumed_from: int | None = None
     saved: int = 0  # The rounds in the checkpoint.
     pace: Pace = dataclasses.field(default_factory=Pace)
 
     def to_end(self, pretrained: Path | None) -> Result:
         stored = hosts.from_first(self._stored)
-        if stored:
+        self.before = json.loads(str(stored["summary"]))
+        if "state/round" in stored:
             self._resume(stored)
-        if stored and stored["complete"]:
-            summary = json.loads(str(stored["summary"]))
-            if summary["rounds"] == self.saved:
-                return dataclasses.replace(self._result(summary["status"]), summary=summary)
+            if stored["complete"] and self.before["rounds"] == self.saved:
+                return dataclasses.replace(self._result(self.before["status"]), summary=self.before)
         if not self.saved:
             self._save("running")
         try:
@@ -140,15 +149,16 @@ class _Run:
             raise
         except BaseException:
             with contextlib.suppress(files.StorageError):  # It would hide the first error.
-                self._save("interrupted")
+                if self._has_unsaved_rounds() or self.saved != self.resumed_from:
+                    self._save("interrupted")
             raise
         return self._save(status) or self._result(status)
 
     def _stored(self) -> dict[str, Any]:
         """The checkpoint, if there is one, with what the folder says about it."""
-        checkpoint = self.folder and self.folder.checkpoint()
-        if not self.folder or not checkpoint:
-            return {}
+        if not self.folder:
+            return {"summary": "{}"}
+        checkpoint = self.folder.checkpoint() or {}
         summary = {k: v for k, v in (self.folder.summary or {}).items() if k != "experiment"}
         return checkpoint | {"complete": self.folder.is_complete, "summary": json.dumps(summary)}
 
@@ -157,6 +167,8 @@ class _Run:
             try:
                 self.state = self.simulation.restore(archive.under("state", stored))
                 self.history = History.from_arrays(stored)
+                if first := archive.under("first", stored):
+                    self.first = archive.restore(self.simulation.plan.model.shapes, first)
             except (SettingError, KeyError) as error:
                 raise (self.folder.misfit(error) if self.folder else SettingError(error)) from None
         self.resumed_from = self.saved = len(self.history.rows)
@@ -175,6 +187,8 @@ class _Run:
             self.state = self.simulation.start(weights)
             if self.simulation.starts_trained:
                 self.history.base_rate = self.simulation.evaluate(self.state)["attack_success"]
+                if self.simulation.plan.attack.has_backdoor and jax.tree.leaves(self.state.attack):
+                    self.first = jax.tree.map(np.array, self.state.weights)
         with (
             Progress("Round", experiment.rounds, done=len(rows), shown=self.shown) as progress,
             interruption.deferred(self._has_unsaved_rounds if self.folder else None) as check,
@@ -183,6 +197,8 @@ class _Run:
                 state, self.state = self.state, None  # The round takes its memory.
                 left = experiment.rounds - len(rows)
                 self.state, added = self.simulation.steps(state, left, donate=True)
+                if self.folder and len(rows) == (self.resumed_from or 0):
+                    self._require_unchanged()
                 rows += added
                 for metrics in added:
                     progress.advance(metrics)
@@ -191,7 +207,19 @@ class _Run:
                 if self.pace.is_due and len(rows) < experiment.rounds:
                     self._save("running")
                 check()
-        return "diverged" if self.history.diverged else "finished"
+        if self.history.diverged:
+            return "diverged"
+        if self.first is not None and self.state:  # The attack may have learnt its trigger since.
+            first = self.simulation.plan.placement.put(self.first)
+            scores = self.simulation.evaluate(dataclasses.replace(self.state, weights=first))
+            self.history.base_rate = scores["attack_success"]
+        return "finished"
+
+    def _require_unchanged(self) -> None:
+        """The round is traced now, which may be minutes after the identity was taken."""
+        state, self.state = self.state, None  # So that it is not saved if this fails.
+        self.simulation.require_unchanged()
+        self.state = state
 
     def _turn_to_write(self, file: Path | None) -> contextlib.AbstractContextManager[None]:
         """Workers of a sweep wait for the one that pre-trains the model that they share."""
@@ -211,9 +239,10 @@ class _Run:
         return Result(
             metrics=metrics,
             clients=clients,
-            summary=summary | {"resumed_from": self.resumed_from},
+            classes=pd.DataFrame(simulation.by_class(final) if final else {}),
+            summary=summary | carried_over(self.before, summary, self.resumed_from),
             settings=simulation.flags(),
-            triggers=gallery.pictures(simulation.plan, final) if final else {},
+            triggers=simulation.pictures(final) if final else {},
             source=Source.of(simulation, self.state),
             folder=self.folder.path if self.folder else None,
         )
@@ -233,4 +262,8 @@ class _Run:
             return None
         model = self.simulation.plan.model
         sizes = {"input_shape": model.input_shape, "classes": model.num_classes}
-        return archive.flatten({"state": self.state}) | self.history.arrays() | sizes
+        return (
+            archive.flatten({"state": self.state, "first": self.first})
+            | self.history.arrays()
+            | sizes
+        )

@@ -4,11 +4,13 @@ import functools
 import importlib.metadata
 import math
 import platform
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fljax.aggregators.updates import MAX_SQUARED_NORM
 from fljax.engine.archive import FORMAT
 from fljax.engine.simulation import Simulation
 
@@ -37,15 +39,39 @@ def summarize(
         "base_rate": _number(base_rate),
         **_lifespan(simulation, metrics if status == "finished" else metrics[:0]),
         **_detection(clients),
+        **reach(clients if simulation.plan.under_attack and status == "finished" else None),
         "units": f"Rates are fractions. Accuracy and attack success: the last {WINDOW} rounds.",
         "diverged_at": rounds if status == "diverged" else None,
         "collapsed_at": _collapsed_at(metrics),
         "empty_clients": int(np.sum(simulation.client_sizes == 0)),
         "seconds": float(metrics["seconds"].sum()),
-        "resumed_from": None,
+        "classes": simulation.plan.setup.num_classes if status == "finished" else None,
         "versions": dict(_versions()),
         "device": {"kind": devices[0].device_kind, "count": len(devices)},
     }
+
+
+def carried_over(
+    before: Mapping[str, Any], now: Mapping[str, Any], resumed_from: int | None
+) -> dict[str, Any]:
+    """What a summary keeps of the folder's last: who wrote to it, and its finished lengths."""
+    writers, earlier = list(before.get("written_by", ())), dict(before.get("earlier", {}))
+    writer = {name: now[name] for name in ("versions", "device")}
+    if not writers or not writer.items() <= writers[-1].items():
+        writers.append({"from_round": (resumed_from or 0) + 1, **writer})
+    if before.get("status") == "finished" and before["rounds"] < now["rounds"]:
+        figures = {k: v for k, v in before.items() if not isinstance(v, dict | list)}
+        earlier[str(before["rounds"])] = figures
+    return {"resumed_from": resumed_from, "written_by": writers, "earlier": earlier}
+
+
+def reach(clients: pd.DataFrame | None) -> dict[str, Any]:
+    """Whether the attackers' updates came before the rule. None stands for a run with no attack."""
+    if clients is None:
+        return {"attackers_screened": None, "not_attacked": False}
+    usable = clients["norm"][clients["attacker"] == 1].astype(float) <= MAX_SQUARED_NORM**0.5
+    screened = _number((~usable).mean())
+    return {"attackers_screened": screened, "not_attacked": screened is None or screened >= 0.5}
 
 
 def _detection(clients: pd.DataFrame) -> dict[str, float | None]:
@@ -122,6 +148,12 @@ def verdict(summary: dict[str, Any]) -> str:
             f" The rule rejected {percent(summary['attackers_rejected'])} of the attackers' "
             f"updates and {percent(summary['honest_rejected'])} of the honest ones."
         )
+    if summary.get("not_attacked"):
+        cause = (
+            f"{percent(summary['attackers_screened'])} of the attackers' updates were not finite"
+        )
+        cause = cause if summary["attackers_screened"] else "no attacker took part"
+        text += f" Not attacked: {cause}, so these figures say nothing about a defence."
     if summary["collapsed_at"]:
         text += (
             f" Collapsed: since round {summary['collapsed_at']} the model gives every test input "

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from fljax.components import Component
+from fljax.components import Logging, overrides
 from fljax.models import Model, Params, Weights
 from fljax.training.local import Batch, ClientData, Recipe, Step, fit, mean_cross_entropy
 
@@ -29,7 +29,7 @@ class Client:
         return jax.random.fold_in(self.key, 2**31 - 1 - number)
 
 
-class Trainer(Component):
+class Trainer(Logging):
     """Local training. Override `train` for all of it, or another hook for a part."""
 
     def train(self, client: Any) -> tuple[Weights, Any]:
@@ -59,9 +59,4 @@ class Trainer(Component):
     @property
     def changes_training(self) -> bool:
         """Whether a hook is overridden."""
-        return overrides(self, Trainer, "train", "batch", "loss", "after_local_step")
-
-
-def overrides(plug_in: Trainer, base: type, *hooks: str) -> bool:
-    """Whether its class replaces any of these methods of `base`."""
-    return any(getattr(type(plug_in), hook) is not getattr(base, hook) for hook in hooks)
+        return bool(overrides(self, Trainer, "train", "batch", "loss", "after_local_step"))

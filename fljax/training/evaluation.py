@@ -44,3 +44,18 @@ def tally(
     counted = jnp.broadcast_to(counted, wanted.shape)
     hits = (predicted.classes == wanted) & (predicted.confidence >= thresholds[:, None])
     return Tally((hits & counted).sum(axis=1), counted.sum())
+
+
+def tally_by_class(
+    predicted: Predictions,
+    wanted: jax.Array,
+    groups: jax.Array,
+    counted: Any = True,
+    *,
+    threshold: jax.Array,
+    size: int,
+) -> Tally:
+    """`tally` at one threshold, for each of `size` groups of the samples."""
+    counted = jnp.broadcast_to(counted, wanted.shape)
+    hits = counted & (predicted.classes == wanted) & (predicted.confidence >= threshold)
+    return Tally(*(jnp.zeros(size, int).at[groups].add(x.astype(int)) for x in (hits, counted)))

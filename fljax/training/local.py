@@ -99,12 +99,13 @@ class Recipe:
     shorter: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     def transformation(self, epoch: Any) -> optax.GradientTransformation:
-        """Clipping, then weight decay added to the gradient as in PyTorch, then the optimiser."""
-        clip = self.max_grad_norm
+        """Clipping, then the optimiser. Unless that decays weights itself, the gradient does."""
+        clip, decay = self.max_grad_norm, self.weight_decay
+        lr = self.lr(epoch) if callable(self.lr) else self.lr
         return optax.chain(
             optax.identity() if clip is None else optax.clip_by_global_norm(clip),
-            optax.add_decayed_weights(self.weight_decay),
-            self.optimizer.build(self.lr(epoch) if callable(self.lr) else self.lr, self.momentum),
+            optax.identity() if self.optimizer.decays else optax.add_decayed_weights(decay),
+            self.optimizer.build(lr, self.momentum, decay),
         )
 
 
@@ -190,8 +191,10 @@ class Descent:
         if self.recipe.proximal is not None:
             drift = optax.tree.sub(params, self.start.params)
             grads = optax.tree.add_scale(grads, self.recipe.proximal, drift)
+        grads = self.model.with_frozen(grads, optax.tree.zeros_like(grads))
         updates, moments = self.recipe.transformation(epoch).update(grads, moments, params)
-        return Learner(Weights(optax.apply_updates(params, updates), buffers), moments)
+        params = self.model.with_frozen(optax.apply_updates(params, updates), params)
+        return Learner(Weights(params, buffers), moments)
 
     def _objective(
         self, size: int, params: Params, buffers: Any, key: jax.Array, batch: Batch
@@ -216,12 +219,14 @@ def fit(
     prepare: Callable[[jax.Array, Batch], Batch],
     loss: Loss = mean_cross_entropy,
     project: Callable[[Step, Params], Params] = lambda _, params: params,
+    most: Any = None,
 ) -> Weights:
     """Trains for `recipe.epochs`.
 
     Args:
         prepare: Changes each batch before the model sees it, given a fresh key.
         project: Changes the parameters after each step.
+        most: Ends the training after this many steps.
     """
     descent = Descent(model, weights, recipe, loss)
 
@@ -230,4 +235,5 @@ def fit(
         local, moments = descent.step(model_key, step.epoch, prepare(batch_key, batch), learner)
         return Learner(local._replace(params=project(step, local.params)), moments)
 
-    return over_batches(key, data, recipe.batch_size, recipe.epochs, learn, descent.init()).weights
+    size, epochs = recipe.batch_size, recipe.epochs
+    return over_batches(key, data, size, epochs, learn, descent.init(), most).weights

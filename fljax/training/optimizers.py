@@ -67,9 +67,30 @@ class Optimizer:
     def is_sgd(self) -> bool:
         return self.factory is optax.sgd
 
-    def build(self, lr: Any, momentum: Any = None) -> optax.GradientTransformation:
-        """The transformation. `momentum` serves SGD only, unless its own options give one."""
+    @property
+    def decays(self) -> bool:
+        """Whether it has a weight decay of its own kind, as AdamW does."""
+        return "weight_decay" in inspect.signature(self.factory).parameters
+
+    @property
+    def revision(self) -> int:
+        """As in `Component`."""
+        return 2 if self.decays else 1
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.factory in OPTIMIZERS.values() and spelling.is_literal(self.options)
+
+    def build(
+        self, lr: Any, momentum: Any = None, weight_decay: Any = None
+    ) -> optax.GradientTransformation:
+        """The transformation. `momentum` serves SGD only, and `weight_decay` one that `decays`.
+
+        Its own options win over both.
+        """
         defaults = {"momentum": momentum} if self.is_sgd else {}
+        if self.decays and weight_decay is not None:
+            defaults["weight_decay"] = weight_decay
         return self.factory(learning_rate=lr, **(defaults | dict(self.options)))
 
     def _trial_step(self) -> Any:

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from fljax.engine.gallery import GREY
 from fljax.inversion import Trigger
 from fljax.study.figures import VERMILION
-from fljax.study.gallery import GREY
 from fljax.study.pages import displayed
 
 _MOST_TRIGGERS, _MOST_NUMBERED = 20, 16

@@ -104,7 +104,7 @@ def _subject(given: Any, variables: Any, data: Any) -> tuple[Model, Weights, Sam
             "scan takes a run, a linen module with its variables, or a function of images.",
         )
         classes = jax.eval_shape(given, jax.ShapeDtypeStruct((2, *shape), np.float32)).shape[-1]
-        return Model(_Function(given), shape, classes), Weights({}, {}), clean
+        return Model(_Function(given), shape, classes).checked(), Weights({}, {}), clean
     require(isinstance(variables, Mapping), "variables must be the dict that linen's init returns.")
     others = dict(variables) if "params" in variables else {"params": variables}
     model = Model.resolve(given, shape, classes)

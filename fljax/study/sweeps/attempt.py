@@ -18,7 +18,7 @@ from fljax.engine.simulation import Metrics, Simulation
 from fljax.study import files
 from fljax.study.compilation import keep_compiled_programs
 from fljax.study.folder import SWEEP
-from fljax.study.identity import differences, identify, identify_data
+from fljax.study.identity import identify, identify_data, unequal
 from fljax.study.runner import Callback, run_simulation
 from fljax.study.sweeps.planning import explain
 from fljax.values import require
@@ -40,7 +40,7 @@ class Parcel:
     """A task on its way to a worker. It can hold classes of the main script, and lambdas.
 
     It stays bytes until it is opened. Dask unpickles what it sends, in the sender's process too,
-    and that would replace a plug-in's methods by copies that have lost their source.
+    and that would replace a plug-in's methods by copies with globals of their own.
     """
 
     def __init__(self, content: Task | bytes) -> None:
@@ -91,7 +91,8 @@ def attempt(
     try:
         experiment = Experiment(**task.fields)
         simulation = Simulation(experiment, dataset=dataset(), **vars(task.execution))
-        _require_same(task.identity, identify(simulation))
+        changes = "; ".join(unequal(task.identity, identify(simulation)).values())
+        require(not changes, f"Data or code differ from the sweep's: {changes}.")
         _PROCESS.switch_to(jax.tree.structure(simulation.plan))
         run_simulation(
             simulation,
@@ -133,10 +134,3 @@ def attempt_on_worker(parcel: Parcel, logs: bool, caches: bool) -> tuple[str | N
         if caches:
             keep_compiled_programs()
         return attempt(task, dataset, shown=False, callback=rows.append if logs else None), rows
-
-
-def _require_same(planned: dict[str, str], found: dict[str, str]) -> None:
-    # A class of the main script travels whole, and arrives without the source that identifies it.
-    comparable = {k: v for k, v in found.items() if "__main__" not in planned[k] and "<" not in v}
-    changes = differences(planned, comparable)
-    require(not changes, f"Data or code differ from the sweep's: {'; '.join(changes)}.")

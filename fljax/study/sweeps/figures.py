@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fljax.study.figures import VERMILION
 from fljax.study.pages import Tile, displayed
-from fljax.study.sweeps.layout import TITLES, Layout, troubles
+from fljax.study.sweeps.layout import TITLES, Layout, doubts, troubles
 
 # For the text width of a paper. A name may hold a dollar sign.
 STYLE: Any = {
@@ -65,7 +65,9 @@ def heat_maps(layout: Layout, titles: Mapping[str, str]) -> Figure:
     if any(
         cell["seeds"] and troubles(cell) for row in layout.grid.values() for cell in row.values()
     ):
-        figure.supxlabel("* Some of its runs are missing or collapsed: see the table.", size=7)
+        figure.supxlabel(
+            "* Some of its runs are missing, collapsed or were not attacked: see the table.", size=7
+        )
     return figure
 
 
@@ -115,9 +117,8 @@ def trade_off(layout: Layout) -> Figure:
             if not math.isnan(x):
                 look: Any = {"marker": markers[column], "ms": 5, "ls": ""}
                 axes.errorbar(x, y, dy, dx, color=styles[row]["color"], elinewidth=0.7, **look)
-                axes.annotate(
-                    str(list(styles).index(row) + 1), (x, y), (3, 3), textcoords="offset points"
-                )
+                label = f"{list(styles).index(row) + 1} {doubts(cell)}"
+                axes.annotate(label, (x, y), (3, 3), textcoords="offset points")
                 attacks[f"Attack: {column}"] = Line2D([], [], color="grey", **look)
     axes.set(xlabel="Attack success (%)", ylabel="Accuracy (%)", xlim=(-3, 103))
     _as_percent(axes, whole=False)

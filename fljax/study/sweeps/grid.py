@@ -29,7 +29,7 @@ _KINDS: dict[str, Any] = {
     **{kind.kind: kind for kind in (Attack, Defense, Aggregator, Partition, Schedule)},
     **dict.fromkeys(("client_optimizer", "server_optimizer"), Optimizer),
 }
-_TUPLE_FIELDS = ("data", "extra_thresholds")  # A tuple is one value of these.
+_TUPLE_FIELDS = ("data", "frozen", "extra_thresholds")  # A tuple is one value of these.
 
 Axis = dict[str, dict[str, Any]]  # For each label, the fields that it sets.
 
@@ -40,6 +40,7 @@ class Point(NamedTuple):
     labels: dict[str, str]  # Its cell of the table.
     seed: int
     fields: dict[str, Any]
+    own_fields: set[str]  # Those that its cell sets.
 
     def __str__(self) -> str:
         return ", ".join([*self.labels.values(), f"seed {self.seed}"])
@@ -78,8 +79,14 @@ class Grid:
     def points(self) -> Iterator[Point]:
         for cell in itertools.product(*(axis.items() for axis in self.axes.values())):
             labels = dict(zip(self.axes, (label for label, _ in cell), strict=True))
-            fields = self.base | {k: v for _, changes in cell for k, v in changes.items()}
-            yield from (Point(labels, seed, fields | {"seed": seed}) for seed in self.seeds)
+            own = {k: v for _, changes in cell for k, v in changes.items()}
+            for seed in self.seeds:
+                yield Point(labels, seed, self.base | own | {"seed": seed}, set(own))
+
+    @property
+    def given(self) -> dict[str, str]:
+        """The components that all cells start from, as the user wrote them."""
+        return {name: _label(self.base[name]) for name in (*_KINDS, "model")}
 
     @property
     def control(self) -> dict[str, str]:
@@ -144,13 +151,15 @@ def _checked(name: str, value: Any) -> Any:
         _KINDS[name].resolve(value)
     if name == "model" and isinstance(value, str):
         spelling.find(spelling.parse(value, name).name, MODELS, name)
-    return conform(value, field_hints(Experiment)[name], name)
+    return conform(
+        (value or ()) if name == "frozen" else value, field_hints(Experiment)[name], name
+    )
 
 
 def _label(value: Any) -> str:
     if isinstance(value, Component):
         return value.brief()
-    if isinstance(value, tuple) and all(isinstance(item, float) for item in value):
+    if isinstance(value, tuple) and all(isinstance(item, float | str) for item in value):
         return write_value(value) or "none"
     if isinstance(value, str | int | float | os.PathLike | None):
         return "none" if value in (None, "") else str(value)

@@ -12,7 +12,7 @@ import pandas as pd
 from fljax.study.summary import WINDOW
 from fljax.study.sweeps.grid import ROW
 from fljax.study.sweeps.manifest import Manifest
-from fljax.study.sweeps.table import PROBLEMS, RATES
+from fljax.study.sweeps.table import DOUBTS, PROBLEMS, RATES
 
 TITLES = {"accuracy": "Accuracy", "attack_success": "Attack success"}
 _SELF_EXPLAINING = (
@@ -27,6 +27,11 @@ _SELF_EXPLAINING = (
 )
 _HEADINGS = {ROW: "Method", "defense": "Defence", "aggregator": "Rule"}
 _NOTHING = "–"
+_MEANINGS = {
+    "collapsed": "Collapsed: the model gives every test input the same class.",
+    "not_attacked": "Not attacked: no attacker took part, or at least half of the attackers' "
+    "updates were not finite and never reached the rule.",
+}
 
 
 class Block(NamedTuple):
@@ -85,8 +90,7 @@ class Layout:
                 columns = [column for column, cell in row.items() if cell["reason"] == reason]
                 where = "" if len(columns) == len(row) else f" against {', '.join(columns)}"
                 notes.append(f"{name}{where}: {reason}")
-        collapse = "Collapsed: the model gives every test input the same class."
-        return notes + [collapse] * bool(self.cells["collapsed"].any())
+        return notes + [_MEANINGS[name] for name in DOUBTS if self.cells[name].any()]
 
     @property
     def _row_axes(self) -> list[str]:
@@ -132,19 +136,34 @@ class Layout:
 
         def text(cell: Any) -> str:
             if control.items() <= cell.items():
-                return "control"
+                return _marked("control", doubts(cell))
             mean, high, count = (cell[f"{name}_diff{end}"] for end in ("", "_high", "_n"))
-            return _figure(f"{100 * mean:+.2f}", high - mean, count) if count else _NOTHING
+            other = self.grid[self.row_of(cell | control)][self.column_of(cell | control)]
+            marks = (doubts(cell), doubts(other) and f"control {doubts(other)}")
+            return (
+                _marked(_figure(f"{100 * mean:+.2f}", high - mean, count), *marks)
+                if count
+                else _NOTHING
+            )
 
         return self._block(f"{TITLES[name]}: difference (points)", caption, name, text)
 
 
 def troubles(cell: Mapping[str, Any]) -> str:
     """What keeps runs of the cell out of its figures, or casts doubt on them."""
-    counts = {name: cell[name] for name in PROBLEMS if cell[name]}
+    counts = {name.replace("_", " "): cell[name] for name in PROBLEMS if cell[name]}
     if len(counts) == 1 and not cell["seeds"]:
         return next(iter(counts))
     return ", ".join(f"{count} {name}" for name, count in counts.items())
+
+
+def doubts(*cells: Mapping[str, Any]) -> str:
+    """Why figures of these cells say nothing about a defence."""
+    return ", ".join(name.replace("_", " ") for name in DOUBTS if any(c[name] for c in cells))
+
+
+def _marked(*parts: str) -> str:
+    return "; ".join(filter(None, parts))
 
 
 def _figure(mean: str, spread: float, count: int) -> str:
@@ -155,13 +174,13 @@ def _figure(mean: str, spread: float, count: int) -> str:
 def _level(name: str, cell: Mapping[str, Any]) -> str:
     known = not math.isnan(cell[name])
     figure = _figure(f"{100 * cell[name]:.2f}", cell[f"{name}_std"], cell["seeds"]) * known
-    return "; ".join(filter(None, (figure, troubles(cell)))) or _NOTHING
+    return _marked(figure, troubles(cell)) or _NOTHING
 
 
 def _worst(name: str, row: Mapping[str, Any], no_attack: str | None) -> str:
     attacked = [cell for column, cell in row.items() if column != no_attack]
     worst = attacked[0][f"worst_case_{name}"]
     if not math.isnan(worst):
-        return f"{100 * worst:.2f}"
-    causes = (p for p in PROBLEMS if p != "collapsed" and any(cell[p] for cell in attacked))
+        return _marked(f"{100 * worst:.2f}", doubts(*attacked))
+    causes = (p for p in PROBLEMS if p not in DOUBTS and any(cell[p] for cell in attacked))
     return next(causes, _NOTHING)

@@ -23,6 +23,7 @@ class Entry:
     name: str = ""  # Of its folder under `runs/`.
     problem: Literal["refused", "failed", ""] = ""
     reason: str = ""
+    shelved: str = ""  # The folder that it had before its method broke.
 
     def folder(self, sweep: Path) -> Path:
         return sweep / "runs" / Path(self.name).name
@@ -33,6 +34,7 @@ class Entry:
             summary = (read_summary(self.folder(sweep)) if self.name else None) or {"status": ""}
         except SettingError as error:
             return "failed", {"reason": str(error)}
+        summary = summary.get("earlier", {}).get(str(self.rounds), summary)
         if summary["status"] == "diverged":
             return "diverged", summary
         if summary["status"] == "finished" and summary["rounds"] == self.rounds:
@@ -47,6 +49,7 @@ class Manifest:
     no_attack: str | None  # The label of the attack `none`.
     settings: dict[str, str]  # Those that all runs share.
     runs: list[Entry]
+    given: dict[str, str] = dataclasses.field(default_factory=dict)  # As in `Grid`.
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -8,10 +8,9 @@ from matplotlib.figure import Figure
 
 from fljax.engine import archive
 from fljax.study import folder as names
-from fljax.study import pages
+from fljax.study import pages, tables
 from fljax.study.sweeps import figures
 from fljax.study.sweeps.layout import TITLES, Layout
-from fljax.values import SettingError
 
 _MOST_ROWS, _MOST_COLUMNS = 40, 16  # Beyond these, plots are neither quick nor legible.
 _MOST_STRIPS, _TILES_A_STRIP = 12, 10
@@ -48,11 +47,11 @@ def _draw(layout: Layout, finished: pd.DataFrame, folder: Path) -> dict[str, Fig
     for run in finished.to_dict("records"):
         place = (layout.row_of(run), layout.column_of(run))
         folders.setdefault(place, []).append(folder / run["folder"])
+    lengths = {entry.folder(folder): entry.rounds for entry in layout.manifest.runs}
+    rounds = {k: pd.concat(_rounds(run, lengths[run]) for run in v) for k, v in folders.items()}
     drawn = {
         "table": figures.heat_maps(layout, {name: TITLES[name] for name in layout.rates}),
-        "curves": figures.curves(
-            layout, {k: pd.concat(map(_rounds, v)) for k, v in folders.items()}
-        ),
+        "curves": figures.curves(layout, rounds),
     }
     if "attack_success" in layout.rates:
         drawn["trade_off"] = figures.trade_off(layout)
@@ -62,11 +61,11 @@ def _draw(layout: Layout, finished: pd.DataFrame, folder: Path) -> dict[str, Fig
     return drawn | ({"accepted": figures.heat_maps(layout, shares)} if shares else {})
 
 
-def _rounds(run: Path) -> pd.DataFrame:
-    try:
-        return pd.read_csv(run / names.METRICS, usecols=["round", *TITLES])
-    except (OSError, ValueError) as error:
-        raise SettingError(f"Cannot read {run / names.METRICS}: {error}") from None
+def _rounds(run: Path, count: int) -> pd.DataFrame:
+    """The first rows of a run that may have gone on since."""
+    summary = names.read_summary(run) or {}
+    text = tables.read(run, summary, mend=summary["status"] in names.ENDED)[tables.METRICS]
+    return tables.parse(text, run / tables.METRICS, usecols=["round", *TITLES], nrows=count)
 
 
 def _strips(folders: dict[tuple[str, str], list[Path]]) -> dict[str, list[pages.Tile]]:

@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from fljax.study import files
+from fljax.study import files, tables
 from fljax.study import folder as names
 from fljax.study.loading import load
 from fljax.study.summary import verdict
@@ -14,6 +15,10 @@ from fljax.study.sweeps.layout import Layout
 from fljax.study.sweeps.manifest import Manifest
 
 _LOCK = ".report.lock"  # A sweep and `fljax report` may write at once.
+_FIGURES = tuple(
+    f"figures/{n}.pdf" for n in ("table", "curves", "trade_off", "triggers", "accepted")
+)
+REPORTS = ("runs.csv", "table.csv", "table.md", "table.tex", names.REPORT, *_FIGURES)
 
 
 def report(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -22,10 +27,11 @@ def report(folder: str | os.PathLike[str]) -> pd.DataFrame:
     For the folder of one run, it rebuilds that run's report and returns its metrics.
     """
     path = Path(folder).expanduser()
-    if not (path / names.SUMMARY).exists():
+    if not (summary := _summary(path)):
         return write_reports(path)
     from fljax.study.report import render  # Matplotlib is slow to import.
 
+    tables.read(path, summary, mend=summary["status"] in names.ENDED)
     result = load(path)
     with files.locked(path, _LOCK, wait=True):
         files.replace(path, {names.REPORT: render(result)})
@@ -41,27 +47,32 @@ def write_reports(folder: Path) -> pd.DataFrame:
         runs = table.runs(manifest, folder)
         layout = Layout(manifest, table.cells(manifest, runs))
         blocks = layout.blocks()
-        tables = {
+        texts = {
             "runs.csv": markup.csv(runs),
             "table.csv": markup.csv(layout.cells),
             "table.md": markup.markdown(blocks, layout.notes()),
             "table.tex": markup.latex(blocks),
         }
-        files.replace(folder, tables)  # They are safe even if drawing fails.
+        files.replace(folder, texts)  # They are safe even if drawing fails.
         html, pdfs = page.render(layout, runs, folder)
-        files.replace(folder / "figures", pdfs)
-        files.replace(folder, {names.REPORT: html})
+        drawn = {f"figures/{name}": content for name, content in pdfs.items()}
+        files.replace(folder, {**drawn, names.REPORT: html}, remove=set(_FIGURES) - drawn.keys())
     return layout.cells
 
 
 def describe(folder: str | os.PathLike[str]) -> str:
     """For the screen: a sweep's tables or a run's outcome, and where its report is."""
     path = Path(folder).expanduser()
-    if summary := (path / names.SUMMARY).exists() and names.read_summary(path):
+    if summary := _summary(path):
         return f"{verdict(summary)}\nReport: {path / names.REPORT}"
     manifest = Manifest.read(path)
     layout = Layout(manifest, table.cells(manifest, table.runs(manifest, path)))
     return f"{markup.plain(layout.blocks(), layout.notes())}\n\nReport: {path / names.REPORT}"
+
+
+def _summary(path: Path) -> dict[str, Any] | None:
+    """That of a single run, or None for a sweep."""
+    return None if (path / names.SWEEP).exists() else names.read_summary(path)
 
 
 def list_runs(runs: pd.DataFrame) -> str:

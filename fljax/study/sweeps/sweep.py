@@ -20,10 +20,11 @@ from fljax.engine.experiment import Experiment
 from fljax.engine.simulation import Metrics
 from fljax.study import files
 from fljax.study.sweeps import attempt, planning, table
+from fljax.study.sweeps.folders import Moves
 from fljax.study.sweeps.grid import Grid
 from fljax.study.sweeps.manifest import Manifest
 from fljax.study.sweeps.planning import Job
-from fljax.study.sweeps.report import write_reports
+from fljax.study.sweeps.report import REPORTS, write_reports
 from fljax.values import Count, SettingError, conform, require
 
 SweepCallback = Callable[[dict[str, Any], Metrics], object]
@@ -89,12 +90,24 @@ def sweep(
         folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if not dry_run:
             stack.enter_context(files.locked(folder))
-        planning.assign_folders(jobs, folder)
+        moves = Moves.plan(manifest, jobs, folder)
+        files.require_own(folder, REPORTS)
         if dry_run:
-            return table.runs(manifest, folder)[[*manifest.axes, "seed", "status", "reason"]]
-        manifest.write(folder)
-        _Training(manifest, folder, execution, progress, callback).run(jobs, builder, executor)
+            return _preview(manifest, moves)
+        training = _Training(manifest, folder, execution, progress, callback)
+        training.begin(moves)
+        training.run(jobs, builder, executor)
         return write_reports(folder) if out else table.cells(manifest, table.runs(manifest, folder))
+
+
+def _preview(manifest: Manifest, moves: Moves) -> pd.DataFrame:
+    """Each run with its status, and why it would be trained again."""
+    runs = table.runs(manifest, moves.out)[[*manifest.axes, "seed", "status", "reason"]]
+    reasons = {job.entry.name: reason for job, reason in moves.outdated.values()}
+    for row, entry in enumerate(manifest.runs):
+        if entry.name in reasons:
+            runs.loc[row, ["status", "reason"]] = "pending", reasons[entry.name]
+    return runs
 
 
 @dataclasses.dataclass
@@ -104,6 +117,18 @@ class _Training:
     execution: Execution
     shown: bool
     callback: SweepCallback | None
+    keeps_table: bool = False  # Whether the folder shows its shorter runs until all have ended.
+
+    def begin(self, moves: Moves) -> None:
+        for line in moves.describe():
+            print(line, file=sys.stderr, flush=True)  # Even if progress is not shown.
+        moves.make()
+        earlier = moves.earlier.runs if moves.earlier else []
+        rounds = {entry.name: entry.rounds for entry in self.manifest.runs}
+        self.keeps_table = any(e.rounds < rounds.get(e.name, 0) for e in earlier) and all(
+            entry.outcome(self.folder)[0] != "pending" for entry in earlier
+        )
+        self._record()
 
     def run(
         self, jobs: list[Job], builder: planning.Builder, executor: futures.Executor | None
@@ -120,6 +145,7 @@ class _Training:
             for job, reason in ended:
                 if reason:
                     self._mark_failed(job, reason)
+        self.manifest.write(self.folder)
 
     def _here(self, jobs: Sequence[Job], builder: planning.Builder) -> _Outcomes:
         for number, job in enumerate(jobs, 1):
@@ -169,7 +195,11 @@ class _Training:
         for entry in self.manifest.runs:
             if entry.name == job.entry.name:
                 entry.problem, entry.reason = "failed", reason
-        self.manifest.write(self.folder)
+        self._record()
+
+    def _record(self) -> None:
+        if not self.keeps_table:
+            self.manifest.write(self.folder)
 
     def _say(self, text: str) -> None:
         if self.shown:

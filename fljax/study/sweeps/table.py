@@ -11,7 +11,8 @@ from scipy import special
 from fljax.study.sweeps.manifest import Manifest
 
 RATES = ("accuracy", "attack_success")
-PROBLEMS = ("diverged", "collapsed", "failed", "refused", "pending")
+DOUBTS = ("collapsed", "not_attacked")  # Such runs have figures, which show no defence.
+PROBLEMS = ("diverged", *DOUBTS, "failed", "refused", "pending")
 _AVERAGED = ("base_rate", "attacker_weight", "attackers_rejected", "honest_rejected")
 _FIGURES = (*RATES, "attack_success_worst", *_AVERAGED, "rejected", "lifespan", "seconds")
 
@@ -28,6 +29,7 @@ def runs(manifest: Manifest, folder: Path) -> pd.DataFrame:
             | {"seed": entry.seed, "status": status}
             | {name: finished.get(name) for name in _FIGURES}
             | {"collapsed": int(bool(finished.get("collapsed_at")))}
+            | {"not_attacked": int(bool(finished.get("not_attacked")))}
             | {
                 "reason": f"Diverged in {when}."
                 if status == "diverged"
@@ -61,7 +63,7 @@ def cells(manifest: Manifest, runs: pd.DataFrame) -> pd.DataFrame:
         record["attack_success_worst"] = own["attack_success_worst"].max()
         record |= {name: own[name].mean() for name in _AVERAGED}
         record |= {name: int((own["status"] == name).sum()) for name in PROBLEMS}
-        record["collapsed"] = int(own["collapsed"].sum())
+        record |= {name: int(own[name].sum()) for name in DOUBTS}
         records.append(record | {"reason": next(filter(None, own["reason"]), "")})
     return _with_worst_cases(manifest, pd.DataFrame(records))
 

@@ -22,15 +22,22 @@ def pictures(plan: Plan, state: State) -> dict[str, np.ndarray]:
     if len(shape) != 3:
         return {}
     states = (state.attack, state.defense, state.clients)
-    return jax.device_get(_draw(shape, plan.attack, plan.defense, states))
+    arrays = jax.device_get(_draw(shape, plan.model.num_classes, plan.attack, plan.defense, states))
+    if np.all(arrays.get("planted") == GREY):  # The attack only changes labels.
+        del arrays["planted"], arrays["target"]
+    return arrays
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def _draw(shape: tuple[int, ...], attack: Attack, defense: Defense, states: Any) -> dict[str, Any]:
+@functools.partial(jax.jit, static_argnames=("shape", "classes"))
+def _draw(
+    shape: tuple[int, ...], classes: int, attack: Attack, defense: Defense, states: Any
+) -> dict[str, Any]:
     grey = jnp.full((1, *shape), GREY)
     arrays: dict[str, Any] = {}
-    if triggered := attack.test_inputs(states[0], Samples(grey, jnp.zeros(1, int))):
-        arrays |= {"planted": triggered.inputs[0], "target": triggered.labels[0]}
+    labels = jnp.arange(classes)
+    if triggered := attack.test_inputs(states[0], Samples(grey.repeat(classes, axis=0), labels)):
+        source = jnp.argmax(triggered.labels != labels)
+        arrays |= {"planted": triggered.inputs[source], "target": triggered.labels[source]}
     if found := defense.inverted(*states[1:]):
         stamped = found.trigger.stamp(grey)
         arrays |= {"inverted": stamped, "targets": found.targets, "sizes": found.size}

@@ -1,0 +1,55 @@
+"""What fljax finds out about a user's module by tracing it and running it once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+_TRIALS = 8
+
+
+def parameter_names(params: Any) -> list[str]:
+    """In the order of the leaves, as in `Dense_0/kernel`."""
+    paths = (path for path, _ in jax.tree.leaves_with_path(params))
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+
+def without_gradient(function: Callable[[Any], jax.Array], params: Any) -> frozenset[str]:
+    """The parameters that no gradient of the function reaches, as under `stop_gradient`."""
+    unreached = set(parameter_names(params))
+
+    def note(_: Any, gradients: Any) -> Any:
+        pairs = zip(parameter_names(gradients), jax.tree.leaves(gradients), strict=True)
+        unreached.difference_update(k for k, v in pairs if not isinstance(v, SymbolicZero))
+        return (None,)
+
+    watched = jax.custom_vjp(lambda params: params)
+    watched.defvjp(
+        lambda params: (jax.custom_derivatives.custom_vjp_primal_tree_values(params), None),
+        note,
+        symbolic_zeros=True,
+    )
+    jax.eval_shape(jax.grad(lambda params: function(watched(params)).sum()), params)
+    return frozenset(unreached)
+
+
+def gives_probabilities(
+    logits: Callable[[Any, jax.Array], jax.Array], shapes: Any, inputs: tuple[int, ...]
+) -> bool:
+    """Whether its outputs stay within [0, 1] whatever its parameters, as after a softmax."""
+    rng, run = np.random.default_rng(0), jax.jit(lambda *given: logits(*given))
+
+    def draw(leaf: Any) -> np.ndarray:
+        fan_in = np.prod(leaf.shape[:-1])
+        return (rng.normal(size=leaf.shape) / np.sqrt(fan_in)).astype(leaf.dtype)
+
+    buffers = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes.buffers)
+    for _ in range(_TRIALS):
+        weights = shapes._replace(params=jax.tree.map(draw, shapes.params), buffers=buffers)
+        outputs = np.asarray(run(weights, rng.random(inputs, np.float32)), jnp.float32)
+        if not np.all((outputs >= 0) & (outputs <= 1)):
+            return False
+    return True
