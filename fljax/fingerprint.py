@@ -153,7 +153,9 @@ class Versions:
         key = (structure, *(jax.typeof(x) if i in traced else x for i, x in enumerate(leaves)))
 
         def with_leaves(given: dict[int, Any]) -> _R:
-            return program(*jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)]))
+            return program(
+                *jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
+            )
 
         if key not in self._known:
             self._known[key] = of(with_leaves, jax.eval_shape(lambda x: x, traced))

@@ -40,6 +40,11 @@ def run(experiment, **options):
     return fljax.run(experiment, **{"progress": False, "devices": 2, **options})
 
 
+def content(folder):
+    """The bytes of every file in it."""
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
 def first_round(experiment, **options):
     """The simulation, the states before and after round 1, and that round's metrics."""
     simulation = fljax.Simulation(experiment, **{"devices": 2, **options})

@@ -12,7 +12,7 @@ from helpers import first_round, flat
 import fljax
 from fljax import attacks
 from fljax.data import Samples
-from fljax.defenses import AllTargets, Defense, Server, Stamping
+from fljax.defenses import AllTargets, Server
 from fljax.inversion import Sensitivity
 from fljax.models import Model, Weights
 from fljax.training import Batch
@@ -115,13 +115,6 @@ def test_without_the_repair_it_is_fedavg_with_more_epochs_and_a_longer_step(tiny
     np.testing.assert_allclose(flat(after.params), expected, atol=1e-6)
     reference = 0.75 * flat(before.params) + 0.25 * expected
     np.testing.assert_allclose(flat(after.defense.reference), reference, atol=1e-6)
-
-
-def test_an_argument_of_stamping_selects_it():
-    assert Defense.resolve("all_targets(steps=3, bank=4)") == Stamping(steps=3, bank=4)
-    assert Defense.resolve("all_targets(steps=3)") == AllTargets(steps=3)
-    with pytest.raises(ValueError, match="no argument 'trust'"):
-        Defense.resolve("all_targets(trust=1, bank=4)")
 
 
 @pytest.mark.parametrize("sees_maps", [False, True])

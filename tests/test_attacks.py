@@ -185,9 +185,8 @@ def test_a_negated_update_and_gradient_ascent_are_different_attacks(tiny):
     [("label_flip", lambda y: 9 - y), ("label_flip(1, 7)", lambda y: np.where(y == 1, 7, y))],
 )
 def test_label_flipping_teaches_the_flipped_labels(tiny, digits, attack, relabel):
-    x, y, x_test, y_test = digits
-    data = (x, y, x_test, relabel(y_test))
-    flipped = tiny(attack=attack, data=data, clients=5, attackers=5, partition="iid")
+    x_test, y_test = digits[2:]
+    flipped = tiny(attack=attack, clients=5, attackers=5, partition="iid")
     result = run(flipped)
     predicted = result.simulation.plan.model.logits(result.state.weights, x_test / 255).argmax(1)
     changed = relabel(y_test) != y_test

@@ -17,9 +17,8 @@ from fljax.training.evaluation import Predictions, tally
 
 
 def attacker(rank, count, size=100):
-    return types.SimpleNamespace(
-        rank=rank, num_attackers=count, attack_state=(), data=types.SimpleNamespace(size=size)
-    )
+    data = types.SimpleNamespace(labels=jnp.full(size, 7), mask=jnp.ones(size, bool))
+    return types.SimpleNamespace(rank=rank, num_attackers=count, attack_state=(), data=data)
 
 
 def pixels(trigger):
@@ -39,11 +38,26 @@ def test_four_attackers_take_the_published_bars(shape, bars):
         assert pixels(DBA(row=7, col=2).trigger(shape, attacker(rank, 4))) == expected
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 40])
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 8, 16])
 def test_any_number_of_attackers_covers_the_trigger(count):
     parts = [pixels(DBA().trigger((28, 28, 1), attacker(rank, count))) for rank in range(count)]
-    assert all(parts) and sum(map(len, parts[:4])) == 16
+    assert all(parts) and sum(map(len, parts)) == 16
     assert set.union(*parts) == pixels(BadNets().trigger((28, 28, 1), attacker(0, count)))
+
+
+def test_attackers_take_fewer_parts_in_turn_and_too_many_parts_are_refused(tiny):
+    parts = [pixels(DBA(parts=4).trigger((28, 28, 1), attacker(rank, 8))) for rank in range(8)]
+    assert parts[:4] == parts[4:] and sum(map(len, parts)) == 32
+    with pytest.raises(ValueError, match="16 pixels or features into 17 parts"):
+        fljax.Simulation(tiny(attack="dba", clients=20, clients_per_round=20, attackers=17))
+    with pytest.raises(ValueError, match="nobody would plant some"):
+        fljax.Simulation(tiny(attack="dba(parts=4)"))
+
+
+@pytest.mark.parametrize(("real", "expected"), [(64, 20), (20, 6), (1, 1)])
+def test_poison_is_a_share_of_the_real_samples(real, expected):
+    batch = Batch(jnp.zeros((64, 28, 28, 1)), jnp.full(64, 7), jnp.arange(64) < real, None)
+    assert (BadNets().batch(attacker(0, 1), None, batch).labels == 2).sum() == expected
 
 
 @pytest.mark.parametrize(("redraw", "expected"), [(True, range(20)), (False, range(33, 64))])

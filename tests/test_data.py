@@ -125,8 +125,8 @@ def test_every_sample_has_exactly_one_holder(tiny, digits, alpha):
     federation = Federation.build(
         data.load(digits), partition, tiny(clients=100, clients_per_round=3)
     )
-    held = digits[0][federation.rows].tolist() + federation.root.inputs.tolist()
-    assert sorted(held) == sorted(digits[0].tolist())
+    held = [*digits[0][federation.rows], *federation.root.inputs]
+    assert sorted(map(bytes, held)) == sorted(map(bytes, digits[0]))
     assert np.bincount(federation.root.labels).tolist() == [10] * 10
     assert federation.sizes.sum() == 500 and federation.sizes.max() <= federation.capacity
     assert federation.sizes[federation.attackers].all()

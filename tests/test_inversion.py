@@ -1,20 +1,27 @@
+import os
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import plain
 import pytest
 
+from fljax import data
+from fljax.engine import archive
 from fljax.inversion import (
     Inverter,
     NeuralCleanse,
     Objective,
     Search,
+    Trigger,
     asymmetric,
     loss_change,
     symmetric,
     universal,
 )
 from fljax.kernels.rows import take
+from fljax.models import Model
 
 SHAPE, CLASSES = (6, 5, 2), 4
 RNG = np.random.default_rng(0)
@@ -117,3 +124,42 @@ def test_a_planted_corner_trigger_is_found(digits):
     _, found, _ = invert(Inverter(400), asymmetric(y, 8, 1), lambda x: plain.logits(params, x), x)
     assert found.size[0] < 6
     assert found.trigger.mask[0, 25:27, 25:27].sum() > 0.75 * found.size[0]
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_pixel_at_the_end_of_its_range_can_still_move(level):
+    """A cached trigger has such pixels. In float32, tanh is exactly ±1 there."""
+    shape, target = (1, 6, 5), jnp.array([2])
+    saturated = Trigger(jnp.full((*shape, 1), 1.0 * level), jnp.full((*shape, 2), 1.0 * level))
+    given = (jax.random.split(jax.random.key(0), 1), Objective(linear), IMAGES)
+    found, end = Inverter(400, noise=0).invert(
+        *given, universal(LABELS, target), Search.at(saturated, 1e-3)
+    )
+    assert end.free.mask.dtype == jnp.float32 and 0 < found.size[0] < 25
+
+
+@pytest.mark.slow
+def test_from_its_cached_start_we_find_what_flips_release_finds():
+    reference = Path(
+        os.environ.get("FLJAX_FLIP", Path(__file__).parents[2] / "shared/reference/flip")
+    )
+    fashion = Path(os.environ.get("FLJAX_FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+    if not (reference.is_dir() and fashion.is_dir()):
+        pytest.skip("set FLJAX_FLIP and FLJAX_FASHION_MNIST")
+    start, model = np.load(reference / "inversion_start.npz"), Model.resolve("cnn", (28, 28, 1), 10)
+    weights = archive.restore(model.shapes, dict(np.load(reference / "backdoored_38.npz")))
+    images, labels = data.load(fashion).train.take(start["ids"])
+    cached = Trigger(
+        *(np.tile(start[name][..., None], (9, 1, 1, 1)) for name in ("mask", "pattern"))
+    )
+    found, _ = Inverter(600).invert(
+        jax.random.split(jax.random.key(0), 9),
+        NeuralCleanse().objective(model, weights, ()),
+        data.as_inputs(images),
+        universal(labels, jnp.arange(1, 10)),
+        Search.at(cached, 1e-3),
+    )
+    released = [68.2, 48.6, 80.1, 52.4, 49.5, 243.0, 93.1, 52.5, 73.4]
+    print(found.size)
+    assert found.succeeded.all()
+    assert np.median(found.size) == pytest.approx(np.median(released), rel=0.15)

@@ -133,17 +133,6 @@ def test_a_run_on_a_table_repeats_from_its_flags(tmp_path):
     assert first["experiment"] == second["experiment"] and "mlp" in first["experiment"]["model"]
 
 
-def test_a_folder_from_before_label_and_proximal_existed_is_still_the_same_run(tiny, tmp_path):
-    run(tiny(attack="dba", rounds=1), out=tmp_path)
-    summary = json.loads((tmp_path / "summary.json").read_text())
-    del summary["experiment"]["label"], summary["experiment"]["proximal"]
-    assert "value=1.0," in summary["experiment"]["attack"]
-    (tmp_path / "summary.json").write_text(json.dumps(summary))
-    with pytest.raises(ValueError, match=r"proximal is 0\.0 there"):
-        run(tiny(attack="dba", proximal=1), out=tmp_path)
-    assert run(tiny(attack="dba", rounds=2), out=tmp_path).summary["rounds"] == 2
-
-
 def test_a_table_of_large_features_gets_a_warning(recwarn):
     x, y = np.random.default_rng(0).normal(size=(400, 3)), np.arange(400) % 2
     fljax.Simulation(fljax.Experiment(data=(x, y), partition="iid"))

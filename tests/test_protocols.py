@@ -168,7 +168,8 @@ def test_state_that_cannot_fit_is_refused_before_it_is_made(tiny):
         def init_client(self, setup):
             return jnp.zeros((10**6, 10**6))
 
-    with pytest.raises(ValueError, match=r"needs about 32000\.0 GB .* Lower clients:"):
+    # 4,000 GB for each of 8 clients, and twice more for the 3 that a device trains.
+    with pytest.raises(ValueError, match=r"needs about 56000\.0 GB .* Lower clients:"):
         run(tiny(defense=Hoarder()))
 
 

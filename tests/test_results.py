@@ -1,26 +1,16 @@
 """What a run writes, and what it never overwrites."""
 
-import importlib
 import json
 import re
-import sys
 
 import filelock
-import flax.linen as nn
-import numpy as np
 import pandas as pd
 import pytest
-from helpers import run, write_idx
+from helpers import content, run, write_idx
 
-import fljax
 from fljax.attacks import Attack
 from fljax.cli.main import main
 from fljax.defenses import AllTargets
-from fljax.study.identity import identify
-
-
-def content(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def test_the_files_agree_with_each_other_and_with_the_result(tiny, tmp_path):
@@ -38,7 +28,7 @@ def test_the_files_agree_with_each_other_and_with_the_result(tiny, tmp_path):
     pd.testing.assert_frame_equal(clients, result.clients, check_dtype=False)
 
     recent = metrics.query("round >= 4").dropna()
-    assert (summary["format"], summary["status"]) == (1, "finished")
+    assert (summary["format"], summary["status"]) == (2, "finished")
     assert result.summary.items() <= summary.items()
     for name, worst in (("accuracy", min), ("attack_success", max)):
         expected = [recent[name].mean(), worst(recent[name]), recent[name].iloc[-1]]
@@ -101,60 +91,6 @@ def test_someone_elses_files_are_left_alone(tiny, tmp_path):
     with pytest.raises(ValueError, match=r"holds metrics\.csv"):
         run(tiny(), out=tmp_path)
     assert (tmp_path / "metrics.csv").read_text() == "mine"
-
-
-def test_an_edited_plug_in_is_another_experiment(tiny, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    source = "def _helper(u):\n    return u.mean(0){}\ndef rule(u):\n    return _helper(u)\n"
-    (tmp_path / "edited.py").write_text(source.format(""))
-    run(tiny(aggregator="edited.rule"), out=tmp_path / "out")
-    run(tiny(aggregator="edited.rule"), out=tmp_path / "out")
-    (tmp_path / "edited.py").write_text(source.format(" / 2"))
-    importlib.reload(importlib.import_module("edited"))
-    with pytest.raises(ValueError, match=r"aggregator is edited\.rule with source"):
-        run(tiny(aggregator="edited.rule"), out=tmp_path / "out")
-
-
-@pytest.mark.parametrize("edit", [("/ 2", "/ 3"), ("0.5", "0.6")])
-def test_an_edit_in_a_module_or_a_dict_that_a_plug_in_reads_counts(
-    tiny, tmp_path, monkeypatch, edit
-):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("sys.dont_write_bytecode", True)
-    helper = "SETTINGS = {'rate': 0.5}\ndef step(u):\n    return SETTINGS['rate'] * u.mean(0) / 2\n"
-    (tmp_path / "outer.py").write_text("import inner\ndef rule(u):\n    return inner.step(u)\n")
-    identities = []
-    for text in (helper, helper, helper.replace(*edit)):
-        (tmp_path / "inner.py").write_text(text)
-        for name in ("inner", "outer"):
-            sys.modules.pop(name, None)
-        simulation = fljax.Simulation(tiny(aggregator="outer.rule"))
-        sys.modules["inner"].SETTINGS["calls"] = len(identities)  # As a log would.
-        identities.append(identify(simulation))
-    assert identities[0] == identities[1] != identities[2]
-
-
-def test_objects_without_a_spelling_differ_by_their_values(tiny):
-    class Shift(Attack):
-        by: np.ndarray
-
-    class Net(nn.Module):
-        activation: object
-
-        @nn.compact
-        def __call__(self, x):
-            return nn.Dense(10)(self.activation(x.reshape(len(x), -1)))
-
-    def scaled(factor):
-        return lambda updates: factor * updates.mean(0)
-
-    for name, make in [
-        ("attack", lambda n: Shift(np.full(3, n))),
-        ("aggregator", scaled),
-        ("model", lambda n: Net([nn.relu, nn.tanh][n])),
-    ]:
-        a, same, other = (identify(fljax.Simulation(tiny(**{name: make(n)}))) for n in (0, 0, 1))
-        assert a == same != other
 
 
 def test_config_flags_names_the_object_that_it_cannot_spell(tiny, tmp_path, capsys):

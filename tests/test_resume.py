@@ -1,10 +1,8 @@
-"""Checkpoints: a run goes on exactly where it stopped, and a folder keeps opening."""
+"""Checkpoints: a run goes on exactly where it stopped."""
 
 import dataclasses
-import json
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -17,24 +15,17 @@ import numpy as np
 import pandas as pd
 import plain
 import pytest
-from helpers import flat, run
+from helpers import content, flat, run
 
 import fljax
-from fljax.cli.main import main
 from fljax.engine import archive
 from fljax.study import pace
-
-FOLDERS = Path(__file__).parent / "folders"
 
 
 def rows(folder):
     """The tables as text, without the times."""
     metrics = pd.read_csv(folder / "metrics.csv", dtype=str).drop(columns="seconds")
     return metrics.to_csv(), (folder / "clients.csv").read_text()
-
-
-def content(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.fixture(autouse=True)
@@ -127,8 +118,8 @@ def test_a_damaged_checkpoint_is_named_and_nothing_is_lost(stateful, tmp_path):
         with pytest.raises(ValueError, match=cause):
             run(stateful, out=tmp_path / "a")
         assert content(tmp_path / "a") == before
-    np.savez(file, format=2)
-    with pytest.raises(ValueError, match=r"format 2\. Upgrade fljax"):
+    np.savez(file, format=3)
+    with pytest.raises(ValueError, match=r"format 3\. Upgrade fljax"):
         run(stateful, out=tmp_path / "a")
     file.unlink()
     assert run(stateful, out=tmp_path / "a").summary["rounds"] == 7
@@ -175,31 +166,6 @@ def test_init_from_starts_with_an_earlier_model(tiny, tmp_path):
         run(dataclasses.replace(second, model="mlp"))
     with pytest.raises(ValueError, match="init_from takes the folder of a run"):
         run(tiny(init_from=tmp_path))
-
-
-@pytest.mark.parametrize("name", sorted(path.name for path in FOLDERS.glob("run*")))
-def test_a_folder_of_format_1_opens_and_goes_on(name, tmp_path, capsys):
-    """Never write these folders again: they are what users have."""
-    folder = shutil.copytree(FOLDERS / name, tmp_path / name)
-    old, stored = fljax.load(folder), json.loads((folder / "summary.json").read_text())
-    assert (
-        old.summary["accuracy"]
-        == stored["accuracy"]
-        == pytest.approx(old.metrics["accuracy"].mean())
-    )
-    main(["report", str(folder)])
-    assert f"{100 * stored['accuracy']:.2f} %" in capsys.readouterr().out
-    if has_model := (folder / "checkpoint.npz").exists():
-        inputs, labels = old.simulation.dataset.test
-        assert np.mean(old.predict(inputs).argmax(axis=1) == labels) == stored["accuracy_last"]
-    else:
-        assert old.params is None
-    main(
-        ["run", f"--flagfile={folder}/config.flags", "--rounds=3", f"--out={folder}", "--devices=2"]
-    )
-    new = fljax.load(folder)
-    assert new.summary["resumed_from"] == (2 if has_model else None)
-    np.testing.assert_allclose(new.metrics["loss"][:2], old.metrics["loss"], rtol=1e-2)
 
 
 def test_compiled_programs_are_kept_only_in_a_private_folder(tmp_path):

@@ -35,8 +35,9 @@ def plain_batches(simulation, state, client, rates, bars=()):
         for start in range(0, len(rows), size):
             batch = order[start : start + size]
             x, y = table.store.inputs[batch] / np.float32(255), table.store.labels[batch]
+            count = max(round(len(batch) * 20 / 64), 1)
             for row, columns in bars:
-                x[:5, row, columns], y[:5] = 1, 2  # 20 in 64 is 5 in 16.
+                x[:count, row, columns], y[:count] = 1, 2
             yield x, y, lr
 
 

@@ -50,6 +50,9 @@ FORMULAS = {
     "fltrust": lambda x: plain.fltrust(x, VECTOR),
     "foolsgold": lambda x: plain.foolsgold_rates(x) @ x / len(x),
     "afa(xi=1)": lambda x: np.average(
+        x[good := plain.afa_good(x + VECTOR, WEIGHTS, 1)], axis=0, weights=WEIGHTS[good]
+    ),
+    "afa(xi=1, cosine_on=updates)": lambda x: np.average(
         x[good := plain.afa_good(x, WEIGHTS, 1)], axis=0, weights=WEIGHTS[good]
     ),
     "flame(noise=0)": lambda x: plain.flame(x, VECTOR),

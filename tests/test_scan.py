@@ -128,7 +128,7 @@ def test_a_users_model_is_flagged_only_with_its_backdoor(planted, digits):
 
 def test_a_failed_inversion_is_reported_as_failed(digits, tmp_path):
     def constant(images):
-        return 0 * images.sum(axis=(1, 2)) + jnp.eye(10)[3]
+        return 0 * images.sum(axis=(1, 2)) + 5 * jnp.eye(10)[3]
 
     found = fljax.scan(constant, data=digits[2:], steps=20, pair_steps=2, devices=2)
     found.save(tmp_path)

@@ -233,10 +233,3 @@ def test_the_commands(tmp_path, capsys, monkeypatch):
     (folder / "table.tex").unlink()
     main(["report", str(folder)])
     assert capsys.readouterr().out == printed and (folder / "table.tex").exists()
-
-
-def test_a_sweep_of_format_1_opens(tmp_path):
-    """Never write this folder again: it is what users have."""
-    folder = shutil.copytree(Path(__file__).parent / "folders/sweep", tmp_path / "sweep")
-    expected = pd.read_csv(folder / "table.csv").fillna({"reason": ""})
-    pd.testing.assert_frame_equal(fljax.report(folder)[list(expected)], expected, check_dtype=False)

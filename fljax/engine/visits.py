@@ -105,7 +105,7 @@ def train_clients(
 
 
 def root_update(plan: Plan, federation: Federation, state: State, cohort: Cohort) -> jax.Array:
-    """What the server gets by training on its root set as long as the round's largest client, `[d]`.
+    """What the server learns from its root set in the steps of the round's largest client, `[d]`.
 
     With equal epochs on so few samples, it would be far shorter than the clients' updates. With
     their mean steps it still is where they are skewed, as the root set is not.

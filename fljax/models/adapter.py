@@ -259,7 +259,9 @@ class Model:
     def _marks(self) -> Params:
         """Whether each parameter is frozen."""
         names = inspection.parameter_names(self.shapes.params)
-        return jax.tree.unflatten(jax.tree.structure(self.shapes.params), [n in self.frozen for n in names])
+        return jax.tree.unflatten(
+            jax.tree.structure(self.shapes.params), [n in self.frozen for n in names]
+        )
 
 
 @functools.lru_cache(maxsize=16)  # The cells of a sweep would each trace and run it again.

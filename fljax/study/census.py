@@ -61,7 +61,9 @@ def _draw(owners: np.ndarray, labels: np.ndarray, dataset: Dataset, file: Path) 
     try:
         if file.exists() and _SIGNATURE.encode() not in file.read_bytes():
             raise FileExistsError("it exists, and is no plot of fljax's. Choose another name.")
-        signed: Any = {"metadata": {"Creator": _SIGNATURE}} if file.suffix.lower() in _SIGNED else {}
+        signed: Any = (
+            {"metadata": {"Creator": _SIGNATURE}} if file.suffix.lower() in _SIGNED else {}
+        )
         figures.split(owners, labels, dataset.num_classes).savefig(file, dpi=150, **signed)
     except (OSError, ValueError) as error:
         raise SettingError(f"Cannot write the plot {file}: {error}") from None
