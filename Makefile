@@ -25,7 +25,8 @@ test: install
 	$(PYTEST) --dist=loadfile -m "not slow"
 
 test-slow: install
-	$(PYTEST) --dist=worksteal -m slow
+	$(PYTEST) --dist=worksteal -m "slow and not optimised"
+	$(PYTEST) --dist=worksteal -m "slow and optimised"
 
 lint: install
 	$(UV) lock --quiet --check

@@ -28,15 +28,8 @@ OUT = flags.DEFINE_string("out", "runs/adaptive.csv", "A table with a row for ea
 
 WITHOUT_POOL = ["sign_flip", "gaussian", "label_flip", "gradient_ascent"]
 WITH_POOL = [
-    *(
-        "lie(formula=quantile)",
-        "lie(z=1.5)",
-        "lie(z=-1.5)",
-        "ipm(epsilon=0.1)",
-        "ipm(epsilon=2)",
-        "mimic()",
-    ),
-    *("fang_krum()", "fang_trim()"),
+    *("lie(formula=quantile)", "lie(z=1.5)", "lie(z=-1.5)", "ipm(epsilon=0.1)", "ipm(epsilon=2)"),
+    *("mimic()", "fang_krum()", "fang_trim()"),
     "oblivion(importance=updates, epsilon=0.5, high=1.5, low=0.5, beta_few=0.9, beta_many=0.5, "
     "xi_few=0.5, xi_many=0.1)",
     *(

@@ -153,9 +153,8 @@ class Versions:
         key = (structure, *(jax.typeof(x) if i in traced else x for i, x in enumerate(leaves)))
 
         def with_leaves(given: dict[int, Any]) -> _R:
-            return program(
-                *jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-            )
+            merged = [given.get(i, x) for i, x in enumerate(leaves)]
+            return program(*jax.tree.unflatten(structure, merged))
 
         if key not in self._known:
             self._known[key] = of(with_leaves, jax.eval_shape(lambda x: x, traced))

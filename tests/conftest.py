@@ -12,6 +12,20 @@ import fljax  # noqa: E402
 from fljax import data  # noqa: E402
 
 
+def pytest_configure(config):
+    """Most tests wait for the compiler. The oldest JAX still has a simpler and quicker one."""
+    is_old = jax.__version_info__ < (0, 11)
+    if config.option.markexpr.endswith(("not slow", "not optimised")) and is_old:
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_runtest_setup(item):
+    is_quick = not item.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # For the commands that it starts.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["FLJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))

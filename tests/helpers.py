@@ -8,6 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 import fljax
 from fljax import aggregators, attacks, defenses
+from fljax.engine.state import initial_state
 
 QUICK = {
     "a3fl": "(search_epochs=2, unlearn_epochs=1)",
@@ -50,6 +51,13 @@ def first_round(experiment, **options):
     simulation = fljax.Simulation(experiment, **{"devices": 2, **options})
     before = simulation.init()
     return simulation, before, *simulation.step(before)
+
+
+def abstract_state(simulation):
+    plan, key = simulation.plan, jax.eval_shape(jax.random.key, 0)
+    like = jax.eval_shape(initial_state, plan, simulation.federation, key, plan.model.shapes)
+    replicated = plan.placement.replicated
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), like)
 
 
 def listening(process):

@@ -106,6 +106,8 @@ def test_a_trigger_that_changes_nothing_is_refused(tiny, digits):
     assert run(tiny(data=white, attack="dba(value=0)", rounds=1)).summary["status"] == "finished"
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("kind", "normalized"), [("grey", False), ("colour", True), ("white", True)]
 )
@@ -132,6 +134,7 @@ def test_poisoning_inversion_and_evaluation_share_one_range(tiny, digits, kind, 
     assert np.abs(triggered - clean)[:, 0, :4].min() == 1
 
 
+@pytest.mark.slow
 # tests/test_experiments.py runs those of the papers.
 @pytest.mark.parametrize("name", ["demo", "standard", "flip_mnist_continuous", "oblivion_femnist"])
 def test_each_preset_runs(name):

@@ -193,6 +193,7 @@ def test_progress_is_plain_lines_in_a_log(capsys):
     assert re.search(r"^Round 2/2, accuracy [\d.]+ %, attack success [\d.]+ %$", log, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_progress_is_a_live_bar_on_a_terminal():
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))

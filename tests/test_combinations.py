@@ -1,23 +1,32 @@
-"""Every attack with every defence, and every defence with every rule, for one round."""
+"""Every pair of methods traces, and a subset that holds each method runs for a round."""
 
-import gc
 import itertools
 
 import jax
 import numpy as np
 import pytest
-from helpers import METHODS, first_round, flat, with_rare_inputs
+from helpers import METHODS, abstract_state, first_round, flat, with_rare_inputs
+
+import fljax
+from fljax.engine.round import play_round
 
 pytestmark = pytest.mark.slow
 
-ATTACKS = [with_rare_inputs(attack, (14, 14)) for attack in METHODS["attack"]]
-RULES, DEFENSES = METHODS["aggregator"], METHODS["defense"]
-# Each run covers a pair of each kind. The attacks shift, so that they meet several rules.
-CASES = [
+ATTACKS, RULES, DEFENSES = METHODS["attack"], METHODS["aggregator"], METHODS["defense"]
+_MOST = max(len(ATTACKS), len(RULES))
+# Each holds a pair of each kind. The attacks shift, so that each defence adds new pairs with rules.
+_WITH_DEFENSES = [
     (defense, ATTACKS[(place + 3 * shift) % len(ATTACKS)], RULES[place % len(RULES)])
     for shift, defense in enumerate(DEFENSES)
-    for place in range(max(len(ATTACKS), len(RULES)))
+    for place in range(_MOST)
 ]
+_MET = {(attack, rule) for _, attack, rule in _WITH_DEFENSES}
+TRACED = [
+    *_WITH_DEFENSES,
+    *(("none", *pair) for pair in itertools.product(ATTACKS, RULES) if pair not in _MET),
+]
+EXECUTED = [_WITH_DEFENSES[place % len(DEFENSES) * _MOST + place] for place in range(_MOST)]
+EXECUTED += [("none", a, "median") for a in ATTACKS if a not in {case[1] for case in EXECUTED}]
 VARIANTS = [
     "flip(released, budget=0.01, epochs=2)",
     "flip(inverter=abs, budget=0.01, epochs=2)",
@@ -28,36 +37,52 @@ VARIANTS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def compile_quickly_and_release():
-    """Other modules run each method optimised. Here that would double the time."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+@pytest.fixture
+def small(tiny, digits):
+    data = [a[:, ::2, ::2] if a.ndim > 1 else a for a in digits]
+
+    def small(defense, attack, rule, **changes):
+        methods = {"defense": defense, "attack": with_rare_inputs(attack, (14, 14))}
+        sizes = {"clients": 10, "clients_per_round": 9, "eval_every": 2}
+        return tiny(data=data, aggregator=rule, **methods, **sizes, **changes)
+
+    yield small
     jax.clear_caches()
-    gc.collect()
 
 
-def assert_runs(tiny, digits, devices=1, **changes):
-    small = [a[:, ::2, ::2] if a.ndim > 1 else a for a in digits]
-    experiment = tiny(data=small, clients=10, clients_per_round=8, eval_every=2, **changes)
+def assert_runs(experiment, devices=1):
     _, before, after, metrics = first_round(experiment, devices=devices)
-    assert not metrics["diverged"] and np.isfinite(metrics["clients"]["norm"]).all()
-    assert np.isfinite(flat(after.weights)).all()
-    assert (flat(after.weights) != flat(before.weights)).any() or not metrics["clients"][
-        "accepted"
-    ].any()
+    roster = metrics["clients"]
+    assert not metrics["diverged"] and np.isfinite(roster["norm"]).all()
+    assert roster["accepted"].any() and np.isfinite(flat(after.weights)).all()
+    assert (flat(after.weights) != flat(before.weights)).any()
 
 
-@pytest.mark.parametrize(
-    ("defense", "attack", "rule"), CASES, ids=lambda x: str(x).partition("(")[0]
-)
-def test_a_round_runs(tiny, digits, defense, attack, rule):
-    assert_runs(tiny, digits, defense=defense, attack=attack, aggregator=rule)
+def test_the_cases_hold_every_pair_and_every_method():
+    families = (DEFENSES, ATTACKS, RULES)
+    for first, second in itertools.combinations(range(3), 2):
+        pairs = {(case[first], case[second]) for case in TRACED}
+        assert pairs == set(itertools.product(families[first], families[second]))
+    assert [set(names) for names in zip(*EXECUTED, strict=True)] == list(map(set, families))
+
+
+@pytest.mark.parametrize("attack", ATTACKS)
+def test_every_pair_traces(small, attack):
+    """Tracing also checks that no state changes its shape, and what a rule returns."""
+    for case in [case for case in TRACED if case[1] == attack]:
+        simulation = fljax.Simulation(small(*case), devices=1)
+        given = (simulation.plan, simulation.federation, abstract_state(simulation))
+        _, record = jax.eval_shape(play_round, *given)
+        assert record.roster.accepted.shape == (9,), case
+
+
+@pytest.mark.parametrize("case", EXECUTED, ids=lambda x: "-".join(y.partition("(")[0] for y in x))
+def test_a_round_runs(small, case):
+    assert_runs(small(*case))
 
 
 @pytest.mark.parametrize(
     ("defense", "attack"), list(zip(VARIANTS, itertools.cycle(["dba", "neurotoxin"])))
 )
-def test_each_variant_runs_on_a_convolutional_model(tiny, digits, defense, attack):
-    assert_runs(tiny, digits, devices=2, model="lenet5", defense=defense, attack=attack)
+def test_each_variant_runs_on_a_convolutional_model(small, defense, attack):
+    assert_runs(small(defense, attack, "fedavg", model="lenet5"), devices=2)

@@ -70,7 +70,7 @@ def test_afa_sees_scaled_updates_in_the_cosines_of_models(size):
     model = np.random.default_rng(1).normal(size=500)
     rows = size * (ROWS + 3) * np.where(np.arange(10) < 2, 10, 1)[:, None]
     taken = {
-        on: aggregators.get(f"afa(xi=1.5, {on})").step(rows, global_model=model)[0].accepted
+        on: aggregators.get(f"afa({on})").step(rows, global_model=model)[0].accepted
         for on in ("", "cosine_on=updates")
     }
     assert not taken[""][:2].any() and taken["cosine_on=updates"][:2].all()
@@ -135,10 +135,10 @@ def test_an_attack_that_never_reached_the_rule_is_marked_everywhere(tiny, tmp_pa
     table = fljax.sweep(tiny(rounds=1), rows=rows, **axes, **options)
     assert table["not_attacked"].tolist() == [2, 2, 0] * 2
     lines = (tmp_path / "table.md").read_text().splitlines()
-    cells = [line.split("|")[2:5] for line in lines if line.startswith("| Half")]
-    assert len(cells) == 4  # Two figures, and their differences.
-    assert all("not attacked" in huge and "not attacked" not in real for huge, _, real in cells)
-    assert "not attacked" in cells[0][1]
+    cells = [line.split("|")[2:-1] for line in lines if line.startswith("| Half")]
+    # Accuracy with its worst case, attack success, and the differences of both.
+    marks = [[True, True, False, True], [True], [True, True, False], [True]]
+    assert [["not attacked" in cell for cell in row] for row in cells] == marks
     assert all("not attacked" in (tmp_path / x).read_text() for x in ("table.tex", "report.html"))
     first = fljax.load(tmp_path / pd.read_csv(tmp_path / "runs.csv")["folder"][0])
     assert "Not attacked: 100.00 % of the attackers' updates" in verdict(first.summary)

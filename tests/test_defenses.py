@@ -75,6 +75,7 @@ def test_lin_per_pixel_sends_the_best_target_and_draws_the_source_by_its_score()
     np.testing.assert_allclose(np.bincount(sources) / 2000, [0.25, 0, 0, 0.75], atol=0.03)
 
 
+@pytest.mark.slow
 def test_lin_calibrated_is_once_with_more_epochs_and_scores_per_pixel(tiny):
     shared = {"server_steps": 60, "client_steps": 5, "max_size": 1, "max_images": 8, "stamped": 1.0}
     _, before, ours, _ = first_round(tiny(defense=Lin(epochs=3, **shared)))
@@ -92,6 +93,7 @@ def test_lin_explores_with_probability_epsilon():
     assert np.mean((pairs == [2, 3]).all(axis=1)) == pytest.approx(0.7 + 0.3 / 90, abs=0.02)
 
 
+@pytest.mark.slow
 def test_lin_scores_every_class_first_and_then_only_the_pair(tiny):
     _, before, after, _ = first_round(
         tiny(defense=Lin(variant="once", server_steps=40, client_steps=2))

@@ -26,6 +26,8 @@ PAGES = {
 MANUAL = "\n".join(text for name, text in PAGES.items() if name != reference.PAGE.name)
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if "```python" in text])
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

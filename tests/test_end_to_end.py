@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 ROOT = Path(__file__).parents[1]
 
 
@@ -21,10 +21,10 @@ def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
-def assert_defended(undefended, defended, attack_success):
-    assert undefended["attack_success"] > attack_success
-    assert defended["attack_success"] < 0.1
-    assert undefended["accuracy"] - defended["accuracy"] <= 0.02
+def assert_defended(undefended, defended, *, left, cost):
+    assert undefended["attack_success"] > 0.99
+    assert defended["attack_success"] < left
+    assert undefended["accuracy"] - defended["accuracy"] < cost
 
 
 def test_the_demo_shows_the_difference(tmp_path):

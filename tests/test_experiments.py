@@ -46,6 +46,7 @@ def test_each_script_fills_its_table_in_the_tiny_setting(name, tiny_setting, cap
     assert not re.search("nan|diverged", "".join(lines))
 
 
+@pytest.mark.slow
 def test_rows_and_seeds_add_up_in_the_kept_results(tiny_setting, tmp_path, monkeypatch):
     monkeypatch.setattr(results, "KEPT", tmp_path)
     table = table_of("flip_single_shot")

@@ -272,6 +272,7 @@ def test_an_edit_is_laid_at_the_right_door(tiny, write):
     assert list(differences(before, identity_of(experiment))) == ["aggregator"]
 
 
+@pytest.mark.slow
 def test_other_processes_and_devices_find_the_same_identity(write, tmp_path):
     fields = dict(reversed(EDITS.keys()))
     program = "import json, fljax; from fljax.study.identity import identify\n"

@@ -146,6 +146,7 @@ def test_lin_per_batch_stamps_the_classes_that_each_batch_has(seen, counts, copi
         assert dict(zip(*np.unique(changed, return_counts=True), strict=True)) == copies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variant", "moves"), [("clean", True), ("released", False)])
 def test_only_the_clean_variant_updates_batch_statistics(variant, moves):
     class Net(nn.Module):
@@ -180,6 +181,7 @@ def test_the_caches_of_a_large_population_are_bounded():
     assert FLIP().suited_to(Setup((32, 32, 3), 10, 100, 10, 1, 0)).cache == 90
 
 
+@pytest.mark.slow
 def test_a_round_is_one_program_and_state_follows_the_client(tiny, caplog):
     rng = np.random.default_rng(0)
     data = rng.random((500, *SHAPE)), np.arange(500) % 13

@@ -46,7 +46,7 @@ def start(tmp_path):
             command = [sys.executable, "-m", "fljax", "run", *FLAGS, "--out=run", *flags]
             command += ["--coordinator=slurm"] if slurm else place
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            env = os.environ | (env if slurm else {})
+            env = os.environ | (env if slurm else {}) | {"FLJAX_CACHE": str(tmp_path / "cache")}
             started.append(subprocess.Popen(command, cwd=folder, env=env, **pipes))
         return started[-len(own_flags) :]
 
@@ -81,6 +81,9 @@ def test_two_processes_give_what_one_gives_and_only_the_first_writes(start, tmp_
     assert (tmp_path / "host0/run/report.html").exists()
     assert_same_as_alone(tmp_path / "host0/run", *flags)
 
+    assert list(tmp_path.glob("cache/compiled-*"))
+    # Else only the first would find its programs at a second start, and the other would wait.
+    assert not list(tmp_path.glob("cache/compiled-*/*"))
     again = finish(start(flags, flags))
     assert [status for *_, status in again] == [0, 0] and "Round" not in again[0][1]
 

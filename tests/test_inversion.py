@@ -138,6 +138,7 @@ def test_a_pixel_at_the_end_of_its_range_can_still_move(level):
     assert end.free.mask.dtype == jnp.float32 and 0 < found.size[0] < 25
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_from_its_cached_start_we_find_what_flips_release_finds():
     reference = Path(
@@ -160,6 +161,5 @@ def test_from_its_cached_start_we_find_what_flips_release_finds():
         Search.at(cached, 1e-3),
     )
     released = [68.2, 48.6, 80.1, 52.4, 49.5, 243.0, 93.1, 52.5, 73.4]
-    print(found.size)
     assert found.succeeded.all()
     assert np.median(found.size) == pytest.approx(np.median(released), rel=0.15)

@@ -119,6 +119,7 @@ class Own(nn.Module):
         return nn.Dense(10)(nn.Dropout(0.2, deterministic=not train)(x.reshape(len(x), -1)))
 
 
+@pytest.mark.slow
 def test_an_own_model_takes_the_same_round_with_and_without_the_fast_kernels(tiny, monkeypatch):
     experiment = tiny(model=Own(), batch_size=200, defense="stamping(steps=2)")
     _, _, fast, _ = first_round(experiment, chunk_size=2)
@@ -148,6 +149,7 @@ def test_group_norm_gives_xlas_gradient_through_a_whole_model():
     assert np.linalg.norm(fast - exact) < 1e-2 * np.linalg.norm(exact)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["lenet5", "mlp", "resnet18", "vgg11"])
 def test_each_model_learns_digits(tiny, model):

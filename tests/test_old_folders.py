@@ -62,10 +62,9 @@ def test_a_run_opens_with_its_tables_model_and_report(name, copy, capsys):
 def test_a_run_whose_method_has_changed_is_not_served(name, cause, copy, capsys):
     folder = copy(name)
     before = content(folder)
-    if "all_targets" in name:  # The method that had this name is `stamping`.
-        flags = [f"--defense={fljax.load(folder).settings['defense']}"]
+    defense = fljax.load(folder).settings["defense"]  # As it is spelt today.
     with pytest.raises(SystemExit):
-        repeat(folder, *flags if "all_targets" in name else ())
+        repeat(folder, f"--defense={defense}")
     assert cause in capsys.readouterr().err and before.items() <= content(folder).items()
 
 
@@ -93,7 +92,7 @@ def test_a_run_whose_methods_are_unchanged_goes_on(copy, tmp_path, has_checkpoin
 @pytest.mark.parametrize("name", ["sweep", "sweep_fltrust"])
 def test_a_sweep_opens(copy, name):
     folder = copy(name)
-    expected = pd.read_csv(folder / "table.csv").fillna({"reason": ""})
+    expected = pd.read_csv(folder / "table.csv", converters={"reason": str})
     pd.testing.assert_frame_equal(fljax.report(folder)[list(expected)], expected, check_dtype=False)
     assert not list(folder.glob("*.edited*"))
 

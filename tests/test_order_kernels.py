@@ -72,6 +72,7 @@ def extra_memory(call, count, width):
     return analysis.temp_size_in_bytes / (4 * count * width)
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("rule", ["median", "meamed", "chain(arc, median)"])
 def test_the_largest_network_is_still_fused_into_one_pass(rule):
     assert extra_memory(lambda rows, _: aggregators.get(rule)(rows), LARGEST, 10**6) < 0.05
@@ -81,6 +82,7 @@ ARGUMENTS = {"robust_lr": "(4)", "smea": "(3)", "chain": "(arc, bucketing, media
 RULES = [name + ARGUMENTS.get(name, "") for name in aggregators.Aggregator.named]
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", [*RULES, "bulyan(base=trimmed_mean)"])
 def test_no_rule_needs_half_its_input_again(rule):
@@ -90,6 +92,7 @@ def test_no_rule_needs_half_its_input_again(rule):
     assert extra_memory(call, 30, 9_236_618) < 0.5
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", [c for c in attacks.Attack.named.values() if c().crafts])
 def test_no_attack_needs_half_its_input_again(attack):

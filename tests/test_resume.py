@@ -54,7 +54,8 @@ def test_more_rounds_continue_a_run_exactly(stateful, tmp_path):
     again = run(stateful, out=tmp_path / "parts", callback=trained.append)
     assert len(trained) == 4 and content(tmp_path / "parts") == before
     assert again.summary == resumed.summary
-    pd.testing.assert_frame_equal(again.metrics, resumed.metrics)
+    times = {"columns": "seconds"}
+    pd.testing.assert_frame_equal(again.metrics.drop(**times), whole.metrics.drop(**times))
 
 
 @pytest.mark.parametrize(
@@ -168,6 +169,7 @@ def test_init_from_starts_with_an_earlier_model(tiny, tmp_path):
         run(tiny(init_from=tmp_path))
 
 
+@pytest.mark.slow
 def test_compiled_programs_are_kept_only_in_a_private_folder(tmp_path):
     def cache_folder():
         program = "import fljax, jax; fljax.keep_compiled_programs()\n"

@@ -41,6 +41,7 @@ def plain_batches(simulation, state, client, rates, bars=()):
             yield x, y, lr
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("changes", "scale"),
     [
@@ -72,15 +73,14 @@ def test_a_round_equals_one_client_at_a_time(tiny, changes, scale):
     np.testing.assert_allclose(roster["weight"], weights, rtol=1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 @pytest.mark.parametrize(
     "changes",
     [
         {"model": "cnn", "attack": DBA(epochs=1)},
         {"attack": "dba", "defense": AllTargets(steps=8), "schedule": "random"},
-        pytest.param(
-            {"attack": "badnets", "defense": Lin(server_steps=8, client_steps=8, max_size=1)},
-            marks=pytest.mark.slow,
-        ),
+        {"attack": "badnets", "defense": Lin(server_steps=8, client_steps=8, max_size=1)},
     ],
     ids=["cnn", "all_targets", "lin"],
 )
@@ -110,6 +110,8 @@ def test_a_round_is_compiled_once_for_all_rounds_seeds_and_traced_numbers(tiny, 
     )
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_a_seed_repeats_exactly_in_fresh_processes(tmp_path):
     def tables(name, seed):
         flags = f"--attack=dba(epochs=1) --defense=all_targets(steps=3) --rounds=3 --seed={seed}"
@@ -240,6 +242,8 @@ class WithDropout(nn.Module):
         return nn.Dense(10)(nn.Dropout(0.3, deterministic=not train)(x))
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_skipping_the_padding_of_short_batches_changes_only_rounding(tiny):
     sizes = {"clients": 24, "clients_per_round": 16, "batch_size": 37}
     experiment = tiny(model=WithDropout(), attack="dba(epochs=1)", defense="mixup", **sizes)

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import METHODS, first_round, flat, run, with_rare_inputs
+from helpers import METHODS, abstract_state, first_round, flat, run, with_rare_inputs
 
 import fljax
 from fljax import aggregators, attacks
 from fljax.engine import devices, dispatch, memory
 from fljax.engine.dispatch import run_round, run_rounds
-from fljax.engine.state import initial_state
 
 
 @pytest.fixture(autouse=True)
@@ -45,13 +44,6 @@ def every_method():
         name = "-".join(spelling.partition("(")[0] for spelling in (rule, attack, defense))
         attack = with_rare_inputs(attack, (28, 28))
         yield pytest.param({"aggregator": rule, "attack": attack, "defense": defense}, id=name)
-
-
-def abstract_state(simulation):
-    plan, key = simulation.plan, jax.eval_shape(jax.random.key, 0)
-    like = jax.eval_shape(initial_state, plan, simulation.federation, key, plan.model.shapes)
-    replicated = plan.placement.replicated
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), like)
 
 
 def compiled(simulation):
@@ -229,6 +221,7 @@ def without_seconds(result):
     return result.metrics.drop(columns="seconds")
 
 
+@pytest.mark.slow
 def test_many_rounds_in_a_dispatch_give_the_same_rows(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(dispatch, "_SECONDS_AT_ONCE", 1e9)
     settings = {"attack": "neurotoxin(epochs=1)", "pretrain_rounds": 6, "eval_every": 2}

@@ -138,6 +138,7 @@ def test_a_failed_inversion_is_reported_as_failed(digits, tmp_path):
     assert str(found).count("failed") == 10 and "No verdict" in saved["verdict"]
 
 
+@pytest.mark.slow
 def test_the_command_scans_a_run(tiny, tmp_path, capsys):
     attack = "badnets(target=4, row=24, col=1, lr_decay=1)"
     run(tiny(data="mnist_5k", attack=attack, rounds=6), out=tmp_path)

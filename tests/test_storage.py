@@ -140,7 +140,7 @@ def test_the_same_command_writes_a_lost_table_again(tiny, swept, tmp_path):
 
 def test_several_presets_are_the_rows_of_a_sweep():
     shared, options = flags.parse_sweep(["--preset=demo", "--preset=standard", "--rounds=2"])
-    assert [row["clients"] for row in options["rows"].values()] == [20, 100]
+    assert [row["pretrain_rounds"] for row in options["rows"].values()] == [20, 30]
     assert shared == {"rounds": 2} and not any("rounds" in row for row in options["rows"].values())
 
 

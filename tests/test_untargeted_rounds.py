@@ -116,6 +116,7 @@ def test_a_run_records_who_was_accepted(tiny, tmp_path):
     assert "33.33 %" in report and "The weight of each update" in report
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "adaptive", "best_fixed"),

@@ -89,10 +89,8 @@ class A3FL(Poisoning, name="a3fl"):
 
         def loss(pattern: jax.Array) -> Any:
             stamped = self.trigger(model.input_shape, state=pattern).stamp(batch.inputs)
-            targets, counted = (
-                jnp.full_like(batch.labels, self.target),
-                self.is_source(batch.labels),
-            )
+            targets = jnp.full_like(batch.labels, self.target)
+            counted = self.is_source(batch.labels)
             return sum(
                 share * batch.mean(counted * cross_entropy(model.logits(weights, stamped), targets))
                 for share, weights in models

@@ -135,8 +135,7 @@ class Blended(Poisoning, name="blended"):
         self, shape: tuple[int, ...], attacker: Attacker | None = None, state: Any = ()
     ) -> Trigger:
         low, high = self.noise_range or (0, 1)
-        noise = low + (high - low) * np.random.default_rng(self.noise_seed).random(
-            shape, np.float32
-        )
+        draws = np.random.default_rng(self.noise_seed).random(shape, np.float32)
+        noise = low + (high - low) * draws
         pattern = as_inputs(jnp.asarray(noise if self.pattern is None else self.pattern))
         return Trigger(jnp.full((*shape[:-1], 1), self.opacity), pattern)

@@ -43,9 +43,8 @@ class Perturbing(PoolAttack, abc.ABC):
 class LIE(Perturbing, name="lie"):
     """A little is enough: the benign mean plus z standard deviations (Baruch et al., 2019)."""
 
-    z: Real | None = (
-        None  # None: from n and f by the formula, or −1.5 in a simulation without those.
-    )
+    # None follows from n and f by the formula. In a simulation that gives none of those it is −1.5.
+    z: Real | None = None
     n: Count | None = None  # By default this round's clients,
     f: Count | None = None  # and its attackers.
     formula: Literal["quantile", "plato"] | None = None  # None is "quantile".

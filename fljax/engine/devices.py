@@ -78,24 +78,19 @@ def memory(devices: tuple[Any, ...]) -> tuple[int, int]:
 def _host_limits() -> Iterator[int]:
     """The machine's bytes, and those that a container or a SLURM job may use of them."""
     yield psutil.virtual_memory().total
-    job = {
-        name.removeprefix("SLURM_"): int(x)
-        for name, x in os.environ.items()
-        if name.startswith("SLURM_") and x.isdigit()
-    }
-    if megabytes := job.get("MEM_PER_NODE") or job.get("MEM_PER_CPU", 0) * job.get(
-        "CPUS_ON_NODE", 0
-    ):
+    per_node, per_cpu, cpus = (
+        int(os.environ.get(f"SLURM_{name}") or 0)
+        for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    if megabytes := per_node or per_cpu * cpus:
         yield megabytes * 2**20
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         # Version 1 of control groups has a tree for each controller. A parent's limit holds too.
-        name, own = (
-            "memory.limit_in_bytes" if controllers else "memory.max",
-            Path(group.lstrip("/")),
-        )
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
             with contextlib.suppress(OSError, ValueError):  # It is not there, or says "max".
                 yield int((_GROUPS / controllers / folder / name).read_text())

@@ -50,14 +50,13 @@ class _Briefing(NamedTuple):
 
     def attack(self, visit: _Visit) -> Any:
         plan = self.plan
+        replacing = self.total_weight / visit.weight / plan.server_lr
         attacker = Attacker(
             **vars(self._client(visit)),
             rank=self.federation.ranks[visit.number],
             num_attackers=len(self.federation.attackers),
             attack_state=self.attack_state,
-            boost=self.total_weight / visit.weight / plan.server_lr
-            if plan.schedule.replaces
-            else 1,
+            boost=replacing if plan.schedule.replaces else 1,
         )
         return self.upload(visit, *plan.attack.train(attacker))
 

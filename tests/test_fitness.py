@@ -1,0 +1,70 @@
+"""The short form of experiments/fitness.py, and proof that it can fail."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+from experiments import fitness
+from fljax import aggregators
+from fljax.engine import round as rounds
+from fljax.engine.visits import flat
+from fljax.training import ClientData, fit
+
+CHECKS = {f"{check.method}-{check.job}": check for check in fitness.checks(short=True)}
+_MEASURED = {}
+
+
+def control(check):
+    key = str(check.control)
+    if key not in _MEASURED:
+        _MEASURED[key] = fitness.measure(check.control, 0)
+    return _MEASURED[key]
+
+
+@pytest.fixture(autouse=True)
+def release_each_round():
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.parametrize(
+    "name", [k for k, v in CHECKS.items() if (v.method, v.job) not in fitness.EXCEPTIONS]
+)
+def test_it_does_its_job(name):
+    own, without = fitness.measure(CHECKS[name].fields, 0), control(CHECKS[name])
+    assert CHECKS[name].passes(own, without), f"{own}, and {without} without it"
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_it_fails_if_fltrusts_server_trains_for_a_clients_epochs(monkeypatch):
+    def one_epoch(plan, federation, state, cohort):
+        size = plan.setup.root_size
+        data = ClientData(federation.root, jnp.arange(size), jnp.asarray(size))
+        given = (jax.random.key(0), plan.model, state.weights, data, plan.recipe)
+        return flat(optax.tree.sub(fit(*given, prepare=lambda _, b: b), state.weights)).params
+
+    monkeypatch.setattr(rounds, "root_update", one_epoch)
+    check = CHECKS["fltrust-learns"]
+    assert not check.passes(fitness.measure(check.fields, 0), control(check))
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+def test_it_fails_if_f_is_a_fifth_of_the_round(monkeypatch):
+    monkeypatch.setattr(aggregators.Tolerant, "expecting", lambda self, *_: self)
+    check = CHECKS["trimmed_mean-defends"]
+    assert not check.passes(fitness.measure(check.fields, 0), control(check))
+
+
+def test_the_manual_has_every_method_and_exception():
+    page = (Path(__file__).parents[1] / "docs/fitness.md").read_text(encoding="utf-8")
+    table = "".join(line for line in page.splitlines() if line.startswith("|"))
+    for check in CHECKS.values():
+        assert f"`{'--attack=' * (check.job == 'attacks')}{check.method}" in table
+    assert all(reason in page for reason in fitness.EXCEPTIONS.values())
