@@ -22,7 +22,7 @@ from fljax.training.optimizers import OPTIMIZERS
 FILE = Path(__file__).with_suffix(".json")
 _WITH = {  # Without these a method would have nothing to show.
     "aggregator": {"attack": "sign_flip(scale=2)"},
-    "schedule": {"attack": "badnets(epochs=1)"},
+    "schedule": {"attack": "badnets(epochs=1)", "clients_per_round": 4},
     "client_optimizer": {"client_lr": 0.01},
     "model": {"clients": 40, "clients_per_round": 2, "attackers": 0, "client_lr": 0.001},
 }

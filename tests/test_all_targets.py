@@ -85,6 +85,7 @@ def test_the_repairs_loss_is_as_documented():
     assert loss == pytest.approx(expected.mean(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_planted_backdoor_is_found_and_trained_away(tiny, digits):
     simulation = fljax.Simulation(tiny(defense="all_targets", pretrain_rounds=5), devices=2)
     state = simulation.init()

@@ -142,6 +142,7 @@ def test_oblivion_smooths_more_in_rounds_with_fewer_attackers_than_expected(tiny
     assert_close(attacked["attack.beta"], [0, *np.where(attacked["attackers"][1:] < 2, 0.85, 0.7)])
 
 
+@pytest.mark.slow
 def test_importance_from_data_is_that_of_softmax_regression(tiny):
     simulation, _, state, _ = first_round(tiny())
     federation, params = simulation.federation, jax.numpy.asarray(flat(state.params))

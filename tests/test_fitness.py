@@ -1,4 +1,4 @@
-"""The short form of experiments/fitness.py, and proof that it can fail."""
+"""The short form of experiments/fitness, and proof that it can fail."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from experiments import fitness
+from experiments.fitness import checks as fitness
 from fljax import aggregators
 from fljax.engine import round as rounds
 from fljax.engine.visits import flat

@@ -92,7 +92,7 @@ def test_a_run_whose_methods_are_unchanged_goes_on(copy, tmp_path, has_checkpoin
 @pytest.mark.parametrize("name", ["sweep", "sweep_fltrust"])
 def test_a_sweep_opens(copy, name):
     folder = copy(name)
-    expected = pd.read_csv(folder / "table.csv", converters={"reason": str})
+    expected = pd.read_csv(folder / "table.csv", dtype={"reason": str}).fillna({"reason": ""})
     pd.testing.assert_frame_equal(fljax.report(folder)[list(expected)], expected, check_dtype=False)
     assert not list(folder.glob("*.edited*"))
 

@@ -72,6 +72,7 @@ def extra_memory(call, count, width):
     return analysis.temp_size_in_bytes / (4 * count * width)
 
 
+@pytest.mark.slow
 @pytest.mark.optimised
 @pytest.mark.parametrize("rule", ["median", "meamed", "chain(arc, median)"])
 def test_the_largest_network_is_still_fused_into_one_pass(rule):

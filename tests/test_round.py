@@ -41,11 +41,14 @@ def plain_batches(simulation, state, client, rates, bars=()):
             yield x, y, lr
 
 
-@pytest.mark.optimised
 @pytest.mark.parametrize(
     ("changes", "scale"),
     [
-        ({"model": "cnn", "attack": DBA(epochs=1), "attackers": 4}, 1),
+        pytest.param(
+            {"model": "cnn", "attack": DBA(epochs=1), "attackers": 4},
+            1,
+            marks=[pytest.mark.slow, pytest.mark.optimised],
+        ),
         ({"attack": DBA(), "attackers": 4, "server_lr": 0.3, "local_epochs": 2}, 1),
         ({"attack": BadNets(), "weighting": "samples"}, 1),
         ({"attack": BadNets(), "schedule": "single_shot(start=1)", "server_lr": 0.5}, 10),

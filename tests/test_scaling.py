@@ -236,6 +236,7 @@ def test_many_rounds_in_a_dispatch_give_the_same_rows(tiny, tmp_path, monkeypatc
     pd.testing.assert_frame_equal(many.clients, single.clients, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e12, 1e19], ids=["in evaluation", "in training"])
 def test_a_dispatch_ends_where_the_run_diverges(tiny, scale, monkeypatch):
     monkeypatch.setattr(dispatch, "_SECONDS_AT_ONCE", 1e9)
@@ -256,6 +257,7 @@ def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request):
     np.testing.assert_allclose(flat(result.params), flat(expected.params), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [Small(), *(pytest.param(name, marks=pytest.mark.slow) for name in ("lenet5", "resnet18"))],

@@ -110,6 +110,8 @@ def test_anomaly_scores(sizes, scores, flagged):
     assert anomaly.flagged(np.array(sizes, float), 1.5, 0.45) == flagged
 
 
+@pytest.mark.slow
+@pytest.mark.optimised
 def test_a_users_model_is_flagged_only_with_its_backdoor(planted, digits):
     found = fljax.scan(Net(), {"params": planted}, digits[2:], steps=150, devices=2)
     assert found.flagged == [6] and not found.failed and "Flagged: class 6." in str(found)

@@ -23,7 +23,7 @@ ATTACKS = [
 ]
 ATTACKS += ["oblivion(importance=fisher)", "oblivion(lie, importance=weight_gradient)"]
 ATTACKS += ["adaptive(knowledge=honest)", "fang_trim(knowledge=honest)"]
-QUICK = ("bulyan", "afa", "adaptive", "oblivion(importance=fisher)")
+QUICK = ("afa", "adaptive")
 
 
 @pytest.fixture(autouse=True)

@@ -25,6 +25,7 @@ _ARGUMENTS = {
         "score='loss_change'",
     ],
 }
+_DECAYING = ("adamw", "adabelief", "lion")
 _RUN_FILES = "summary.json config.flags metrics.csv clients.csv report.html triggers.npz"
 _REPORTS = "runs.csv table.csv table.md table.tex report.html"
 _FIGURES = "table curves trade_off triggers accepted"
@@ -50,7 +51,7 @@ def identity(stored: Mapping[str, str]) -> dict[str, str]:
         spelt, had_source, _ = text.partition(" with source ")
         if had_source:
             found |= {field: spelt, f"{field} program": UNKNOWN, f"{field} values": UNKNOWN}
-    if (name := found.get("server_optimizer", "").partition("(")[0]) in ("adamw", "lion"):
+    if (name := found.get("server_optimizer", "").partition("(")[0]) in _DECAYING:
         found["server_optimizer revision"] = f"{name} 2"  # That changed them only for clients.
     return found
 

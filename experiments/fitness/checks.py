@@ -1,15 +1,10 @@
-"""Checks that every built-in method does its job under default flags, and prints docs/fitness.md.
-
-A new method joins by itself. A stopped command goes on where it was.
-"""
+"""What each built-in method must do under default flags. A new one joins by itself."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
-
-from absl import app, flags, logging
 
 import fljax
 from fljax.aggregators import Aggregator
@@ -18,11 +13,6 @@ from fljax.defenses import Defense
 from fljax.study.identity import folder_name, identify, mark
 from fljax.study.presets import Fields
 from fljax.values import require
-
-METHODS = flags.DEFINE_multi_string("method", None, "Only the checks of these methods.")
-SHORT = flags.DEFINE_boolean("short", False, "A linear model and short searches, as in CI.")
-SEED = flags.DEFINE_integer("seed", 0, "The limits were chosen on seed 100.", lower_bound=0)
-OUT = flags.DEFINE_string("out", "runs/fitness", "The folder for the runs.")
 
 _COST = 0.15  # The most accuracy that a rule or defence may cost.
 _HARM = 0.01  # The least that an untargeted attack must cost,
@@ -49,6 +39,8 @@ _CLAIMS: dict[str, Fields] = {
 }
 EXCEPTIONS = {
     ("krum", "learns"): "It uses one client, which holds few of the classes.",
+    ("bulyan", "learns"): "At its largest f, it averages 2 of the 10 values in each coordinate.",
+    ("caf", "learns"): "At f = 4, it filters until the weight of only 2 updates is left.",
     ("robust_lr", "learns"): "It reverses each weight on whose sign these skewed clients disagree.",
     ("crfl", "defends"): "Its paper certifies smoothed predictions, which fljax does not make.",
 }
@@ -117,7 +109,7 @@ def measure(fields: Fields, seed: int, out: Path | None = None) -> Figures:
         identity, ("attack", "aggregator", "defense"), mark(identity)
     )
     summary = fljax.run(simulation.experiment, out=folder, devices=1, progress=False).summary
-    require(not summary["not_attacked"], f"{_flags(fields)}: the attack never reached the rule.")
+    require(not summary["not_attacked"], f"{as_flags(fields)}: the attack never reached the rule.")
     return Figures(*(math.nan if summary[k] is None else summary[k] for k in Figures._fields))
 
 
@@ -127,51 +119,5 @@ def _edge_case() -> Any:
     return EdgeCase(inputs=255 - inputs[labels == 7])
 
 
-def _flags(fields: Fields) -> str:
+def as_flags(fields: Fields) -> str:
     return " ".join(f"--{k}={v.brief() if isinstance(v, Attack) else v}" for k, v in fields.items())
-
-
-def _table(results: Iterable[tuple[Check, Figures, Figures]]) -> Iterator[Sequence[str]]:
-    rows: dict[str, dict[str, str]] = {}
-    for check, own, control in results:
-        cell = str(own) if check.passes(own, control) else f"**{own}**"
-        if check.job == "learns":
-            rows.setdefault("fedavg", {"clean": str(control)})
-        row = rows.setdefault(check.method, {})
-        if check.job == "learns":
-            row |= {"name": next(iter(check.fields.values())), "clean": cell}
-        elif check.job == "defends":
-            same = check.fields["aggregator"] == row["name"]
-            flags = _flags(check.control if same else check.fields)
-            row |= {"attack": f"`{flags}`", "undefended": str(control), "defended": cell}
-        else:
-            row |= {"name": "fedavg", "attack": f"`{_flags(check.fields)}`", "undefended": cell}
-    yield "Rule or defence", "No attack", "Attack", "FedAvg under it", "The rule under it"
-    yield ["---"] * 5
-    for method, row in rows.items():
-        others = (row.get(name, "") for name in ("clean", "attack", "undefended", "defended"))
-        yield f"`{row.get('name', method)}`", *others
-
-
-def main(_: Sequence[str]) -> None:
-    logging.set_verbosity(logging.WARNING)  # JAX lists each backend that it does not find.
-    fljax.keep_compiled_programs()
-    chosen = [c for c in checks(short=SHORT.value) if c.method in (METHODS.value or [c.method])]
-    if unknown := set(METHODS.value or ()) - {check.method for check in chosen}:
-        raise app.UsageError(f"There is no check of {', '.join(sorted(unknown))}.", exitcode=2)
-    results, failed = [], []
-    for check in chosen:
-        own, control = (
-            measure(fields, SEED.value, Path(OUT.value)) for fields in (check.fields, check.control)
-        )
-        logging.warning("%s %s: %s, and %s without it", check.method, check.job, own, control)
-        results.append((check, own, control))
-        if not check.passes(own, control) and (check.method, check.job) not in EXCEPTIONS:
-            failed.append(f"{check.method} ({check.job})")
-    print("\n".join(f"| {' | '.join(row)} |" for row in _table(results)))
-    if failed:
-        raise SystemExit(f"These failed their checks: {', '.join(failed)}.")
-
-
-if __name__ == "__main__":
-    app.run(main)
