@@ -96,7 +96,7 @@ class Logistic(script.Table):
                     bound = f"at {'most' if kind == 'clean' else 'least'} {x.bound:,.0f}"
                     ends = f"{x.lower:,.0f} to {x.upper:,.0f}"
                     losses.append([name, f"{x.samples:,.0f} {kind}", ends, *figures, bound])
-        return f"{tables.grid(rates)}\n\n{tables.grid(losses)}"
+        return f"{tables.grid(rates)}\n\n{tables.grid(losses)}" if rates[1:] else "Not run."
 
 
 TABLE = Logistic()

@@ -95,3 +95,11 @@ def assert_close(got, expected, absolute=1e-5):
     allowed = absolute + 5e-6 * np.abs(expected).max(axis=-1, initial=0)
     np.testing.assert_array_less(np.abs(got - expected).max(axis=-1, initial=0), allowed)
     assert np.isfinite(got).all()
+
+
+def assert_trained(before, after, metrics):
+    """A round that rejects everybody does not count."""
+    roster = metrics["clients"]
+    assert not metrics["diverged"] and np.isfinite(roster["norm"]).all()
+    assert roster["accepted"].any() and np.isfinite(flat(after.weights)).all()
+    assert (flat(after.params) != flat(before.params)).any()

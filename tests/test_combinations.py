@@ -1,11 +1,10 @@
-"""Every pair of methods traces, and a subset that holds each method runs for a round."""
+"""Every pair of methods traces. `test_scaling.py` runs a subset that holds each method."""
 
 import itertools
 
 import jax
-import numpy as np
 import pytest
-from helpers import METHODS, abstract_state, first_round, flat, with_rare_inputs
+from helpers import METHODS, abstract_state, assert_trained, first_round, with_rare_inputs
 
 import fljax
 from fljax.engine.round import play_round
@@ -25,8 +24,6 @@ TRACED = [
     *_WITH_DEFENSES,
     *(("none", *pair) for pair in itertools.product(ATTACKS, RULES) if pair not in _MET),
 ]
-EXECUTED = [_WITH_DEFENSES[place % len(DEFENSES) * _MOST + place] for place in range(_MOST)]
-EXECUTED += [("none", a, "median") for a in ATTACKS if a not in {case[1] for case in EXECUTED}]
 VARIANTS = [
     "flip(released, budget=0.01, epochs=2)",
     "flip(inverter=abs, budget=0.01, epochs=2)",
@@ -50,20 +47,11 @@ def small(tiny, digits):
     jax.clear_caches()
 
 
-def assert_runs(experiment, devices=1):
-    _, before, after, metrics = first_round(experiment, devices=devices)
-    roster = metrics["clients"]
-    assert not metrics["diverged"] and np.isfinite(roster["norm"]).all()
-    assert roster["accepted"].any() and np.isfinite(flat(after.weights)).all()
-    assert (flat(after.weights) != flat(before.weights)).any()
-
-
-def test_the_cases_hold_every_pair_and_every_method():
+def test_the_cases_hold_every_pair():
     families = (DEFENSES, ATTACKS, RULES)
     for first, second in itertools.combinations(range(3), 2):
         pairs = {(case[first], case[second]) for case in TRACED}
         assert pairs == set(itertools.product(families[first], families[second]))
-    assert [set(names) for names in zip(*EXECUTED, strict=True)] == list(map(set, families))
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
@@ -76,13 +64,8 @@ def test_every_pair_traces(small, attack):
         assert record.roster.accepted.shape == (9,), case
 
 
-@pytest.mark.parametrize("case", EXECUTED, ids=lambda x: "-".join(y.partition("(")[0] for y in x))
-def test_a_round_runs(small, case):
-    assert_runs(small(*case))
-
-
 @pytest.mark.parametrize(
     ("defense", "attack"), list(zip(VARIANTS, itertools.cycle(["dba", "neurotoxin"])))
 )
 def test_each_variant_runs_on_a_convolutional_model(small, defense, attack):
-    assert_runs(small(defense, attack, "fedavg", model="lenet5"), devices=2)
+    assert_trained(*first_round(small(defense, attack, "fedavg", model="lenet5"))[1:])

@@ -68,7 +68,8 @@ def test_dnc_drops_only_f_rows():
 def test_afa_sees_scaled_updates_in_the_cosines_of_models(size):
     """At the smaller size, every one of those cosines is 1 in float32."""
     model = np.random.default_rng(1).normal(size=500)
-    rows = size * (ROWS + 3) * np.where(np.arange(10) < 2, 10, 1)[:, None]
+    noise = np.array([1.6, 1.6, 0.5, 0.6, 0.8, 1, 1.2, 1.4, 1.6, 1.8])[:, None]
+    rows = size * (noise * ROWS + 2) * np.where(np.arange(10) < 2, 10, 1)[:, None]
     taken = {
         on: aggregators.get(f"afa({on})").step(rows, global_model=model)[0].accepted
         for on in ("", "cosine_on=updates")

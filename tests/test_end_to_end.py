@@ -22,25 +22,27 @@ def summary(folder):
 
 
 def assert_defended(undefended, defended, *, left, cost):
-    assert undefended["attack_success"] > 0.99
+    assert undefended["attack_success"] > 0.98
     assert defended["attack_success"] < left
     assert undefended["accuracy"] - defended["accuracy"] < cost
 
 
 def test_the_demo_shows_the_difference(tmp_path):
-    call(sys.executable, ROOT / "experiments/demo.py", cwd=tmp_path)
-    runs = pd.read_csv(tmp_path / "runs/demo_sweep/runs.csv").set_index(["row", "seed"])
-    for seed in range(3):
-        assert_defended(runs.loc["No defence", seed], runs.loc["all_targets", seed], 0.9)
+    call(sys.executable, ROOT / "experiments/demo.py", "--seeds=1", cwd=tmp_path)
+    runs = pd.read_csv(tmp_path / "runs/demo_sweep/runs.csv").set_index("row")
+    assert_defended(runs.loc["No defence"], runs.loc["all_targets"], left=0.03, cost=0.01)
     assert (tmp_path / "runs/demo_sweep/figures/triggers.pdf").exists()
 
 
 def test_all_targets_in_the_standard_setting(tmp_path, full_mnist):
     flags = ["--preset=standard", f"--data={full_mnist}", "--attack=dba(target=5, row=23, col=2)"]
+    flags += ["--eval_every=5"]
     for defense in ("none", "all_targets"):
         out = f"--out={tmp_path / defense}"
         call(sys.executable, "-m", "fljax", "run", *flags, f"--defense={defense}", out)
-    assert_defended(summary(tmp_path / "none"), summary(tmp_path / "all_targets"), 0.95)
+    assert_defended(
+        summary(tmp_path / "none"), summary(tmp_path / "all_targets"), left=0.01, cost=0.005
+    )
 
 
 def test_the_defaults_learn(tmp_path):

@@ -106,6 +106,7 @@ def cluster():
         yield cluster
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
 def test_a_dask_sweep_survives_the_loss_of_a_worker(cluster, tmp_path):
     flags = "--model=logistic --aggregator=fedavg --aggregator=median --seeds=2 --rounds=400"

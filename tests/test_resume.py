@@ -42,7 +42,12 @@ def stateful(tiny):
     return tiny(**changes, server_lr=0.01, pretrain_rounds=3, rounds=7, eval_every=2)
 
 
-def test_more_rounds_continue_a_run_exactly(stateful, tmp_path):
+@pytest.mark.parametrize(
+    "defense",
+    ["none", pytest.param("flip(budget=0.01, epochs=2, cache=12)", marks=pytest.mark.slow)],
+)
+def test_more_rounds_continue_a_run_exactly(stateful, tmp_path, defense):
+    stateful = dataclasses.replace(stateful, defense=defense)
     whole, trained = run(stateful, out=tmp_path / "whole"), []
     run(dataclasses.replace(stateful, rounds=3), out=tmp_path / "parts")
     resumed = run(stateful, out=tmp_path / "parts", callback=lambda m: trained.append(m["round"]))
@@ -194,14 +199,8 @@ main(sys.argv[1:])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ("--aggregator=foolsgold", "--defense=flip(budget=0.01, epochs=2, cache=12)"),
-        ("--aggregator=afa", "--defense=all_targets(steps=3)"),
-    ],
-)
-def test_a_run_that_is_killed_20_times_gives_the_same_rows(flags, tmp_path):
+def test_a_run_that_is_killed_20_times_gives_the_same_rows(tmp_path):
+    flags = ["--aggregator=afa", "--defense=all_targets(steps=3)"]
     common = ["--model=logistic", "--attack=oblivion", "--pretrain_rounds=4", "--rounds=70"]
     command = [sys.executable, "-c", SAVES_EVERY_ROUND, "run", *common, *flags, "--devices=2"]
     rng, folder, in_a_write = random.Random(0), tmp_path / "killed", 0

@@ -77,11 +77,10 @@ def test_a_round_equals_one_client_at_a_time(tiny, changes, scale):
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model": "cnn", "attack": DBA(epochs=1)},
+        pytest.param({"model": "cnn", "attack": DBA(epochs=1)}, marks=pytest.mark.optimised),
         {"attack": "dba", "defense": AllTargets(steps=8), "schedule": "random"},
         {"attack": "badnets", "defense": Lin(server_steps=8, client_steps=8, max_size=1)},
     ],

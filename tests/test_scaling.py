@@ -10,7 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import METHODS, abstract_state, first_round, flat, run, with_rare_inputs
+from helpers import (
+    METHODS,
+    abstract_state,
+    assert_trained,
+    first_round,
+    flat,
+    run,
+    with_rare_inputs,
+)
 
 import fljax
 from fljax import aggregators, attacks
@@ -66,7 +74,7 @@ def as_if_on_a_gpu(monkeypatch):
 def test_each_method_gives_one_round_on_1_3_and_4_devices_and_none_holds_all_updates(tiny, method):
     experiment = tiny(model=Small(), clients=14, clients_per_round=11, eval_every=2, **method)
     _, before, alone, expected = first_round(experiment, devices=1)
-    assert np.any(flat(alone.params) != flat(before.params))
+    assert_trained(before, alone, expected)
     for count in (3, 4):
         simulation, _, after, metrics = first_round(experiment, devices=count)
         np.testing.assert_allclose(flat(after.weights), flat(alone.weights), atol=2e-5)
@@ -257,11 +265,9 @@ def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request):
     np.testing.assert_allclose(flat(result.params), flat(expected.params), atol=1e-5)
 
 
+@pytest.mark.optimised
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model",
-    [Small(), *(pytest.param(name, marks=pytest.mark.slow) for name in ("lenet5", "resnet18"))],
-)
+@pytest.mark.parametrize("model", [Small(), "lenet5", "resnet18"])
 def test_bfloat16_is_close_to_float32_and_keeps_weights_in_float32(tiny, digits, model):
     small = [x[::6, 6:22, 6:22] if x.ndim > 1 else x[::6] for x in digits]
     settings = {"data": small, "model": model, "batch_size": 32, "eval_every": 2, "client_lr": 0.01}

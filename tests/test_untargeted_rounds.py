@@ -65,11 +65,11 @@ def test_a_rule_does_in_the_sharded_round_what_it_does_alone(tiny, rule):
     assert_no_callback(simulation, before)
     roster, step = metrics["clients"], flat(after.params) - flat(before.params)
     assert roster["accepted"].any() and step.any() and np.isfinite(metrics["loss"])
-    if rule.startswith(("fltrust", "foolsgold", "bucketing", "nnm", "arc")):
+    if rule.startswith(("fltrust", "foolsgold", "monna", "bucketing", "nnm", "arc")):
         # Alone, these would lack the root update, the last layer or the rule that follows.
         expected = roster["weight"] @ after.attack["seen"]
     else:
-        expected = aggregators.get(rule)(
+        expected = aggregators.get(simulation.plan.aggregator)(
             jax.device_get(after.attack["seen"]),
             weights=simulation.client_sizes[roster["client"]],
             global_model=flat(before.params),
@@ -130,8 +130,9 @@ def test_a_run_records_who_was_accepted(tiny, tmp_path):
 )
 def test_the_adaptive_attack_beats_the_best_fixed_one(rule, adaptive, best_fixed):
     """One seed, for rows of docs/results.md in which accuracy does not end at chance anyway."""
+    settings = {"aggregator": rule, "attackers": 2, "eval_every": 3}
     ours, theirs = (
-        run(fljax.Experiment(aggregator=rule, attackers=2, attack=attack)).summary["accuracy"]
+        run(fljax.Experiment(attack=attack, **settings), devices=1).summary["accuracy"]
         for attack in (adaptive, best_fixed)
     )
     assert ours <= theirs

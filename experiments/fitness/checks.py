@@ -25,8 +25,9 @@ _SPELT = {  # These have an argument without a default.
     "a3fl": "a3fl(search_epochs=10)",  # Reduced: its 200 passes take half an hour.
 }
 _SPELT_SHORT = {"flip": "flip(budget=0.05)", "flip_adaptive": "flip_adaptive(steps=40)"}
-# A linear model would hide too short an update of FLTrust's server, and robust_lr fails on one.
-_NEVER_LINEAR = ("fltrust", "robust_lr")
+# A linear model would hide too short an update of FLTrust's server, and bears too small an f.
+# robust_lr fails on one.
+_NEVER_LINEAR = ("fltrust", "trimmed_mean", "robust_lr")
 _NOISE: Fields = {"attack": "gaussian"}  # A rule for arbitrary updates must stop it.
 _CLAIMS: dict[str, Fields] = {
     "bulyan": _NOISE | {"attackers": 2},  # The most that it allows among 10.
