@@ -12,8 +12,8 @@ from typing import Any
 PAGE = Path(__file__).with_suffix(".md")
 MODULES = (
     "fljax",
-    *(f"fljax.{name}" for name in ("aggregators", "attacks", "defenses", "data", "models")),
-    *(f"fljax.{name}" for name in ("training", "inversion", "inversion.theory")),
+    *(f"fljax.{name}" for name in ("aggregators", "algorithms", "attacks", "defenses", "data")),
+    *(f"fljax.{name}" for name in ("models", "training", "inversion", "inversion.theory")),
 )
 _SECTION = re.compile(r"^(?=(?:Args|Returns|Raises|Example|References):$)", re.MULTILINE)
 _INTRODUCTION = """\

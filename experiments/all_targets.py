@@ -8,8 +8,8 @@ import pandas as pd
 from absl import app, flags, logging
 
 import fljax
+from fljax.storage.summary import WINDOW
 from fljax.study.presets import PRESETS, Fields
-from fljax.study.summary import WINDOW
 from fljax.values import require, suggest
 
 _PARTS = ["standard", "lasting", "attacks"]

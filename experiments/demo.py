@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from absl import app, flags, logging
 
 import fljax
+from fljax.reports.report import describe
 from fljax.study.presets import PRESETS
-from fljax.study.sweeps.report import describe
 
 SEEDS = flags.DEFINE_integer("seeds", 3, "Seeds to run, from 0.", lower_bound=1)
 OUT = flags.DEFINE_string("out", "runs/demo_sweep", "The folder for the results.")

@@ -8,7 +8,7 @@ import numpy as np
 from absl import app, flags, logging
 
 import fljax
-from fljax.study.summary import percent
+from fljax.reports.wording import percent
 
 DATA = flags.DEFINE_string("data", "mnist", "Full MNIST, by name or as a folder.")
 OUT = flags.DEFINE_string("out", "runs/scan", "The folder that gets a folder for each model.")

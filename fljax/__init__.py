@@ -4,23 +4,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fljax.components import Setup
     from fljax.engine.experiment import Experiment
-    from fljax.engine.hosts import connect
+    from fljax.engine.federation import Split
     from fljax.engine.simulation import Simulation
-    from fljax.study.compilation import keep_compiled_programs
-    from fljax.study.loading import load
-    from fljax.study.result import Result
+    from fljax.reports.report import report
+    from fljax.runtime.compilation_cache import keep_compiled_programs
+    from fljax.runtime.hosts import connect
+    from fljax.storage.loading import load
+    from fljax.storage.result import Result
     from fljax.study.runner import run
     from fljax.study.scans.scan import scan
     from fljax.study.scans.verdict import Scan
-    from fljax.study.sweeps.report import report
     from fljax.study.sweeps.sweep import sweep
 
 __all__ = [
     "Experiment",
     "Result",
     "Scan",
+    "Setup",
     "Simulation",
+    "Split",
     "connect",
     "keep_compiled_programs",
     "load",
@@ -33,18 +37,29 @@ __all__ = [
 # Names load on first use, so that `fljax --help` does not wait for JAX.
 _HOMES = {
     "Experiment": "engine.experiment",
-    "Result": "study.result",
+    "Result": "storage.result",
     "Scan": "study.scans.verdict",
     "Simulation": "engine.simulation",
-    "connect": "engine.hosts",
-    "keep_compiled_programs": "study.compilation",
-    "load": "study.loading",
-    "report": "study.sweeps.report",
+    "Setup": "components",
+    "Split": "engine.federation",
+    "connect": "runtime.hosts",
+    "keep_compiled_programs": "runtime.compilation_cache",
+    "load": "storage.loading",
+    "report": "reports.report",
     "run": "study.runner",
     "scan": "study.scans.scan",
     "sweep": "study.sweeps.sweep",
 }
-_PACKAGES = ("aggregators", "attacks", "data", "defenses", "inversion", "models", "training")
+_PACKAGES = (
+    "aggregators",
+    "algorithms",
+    "attacks",
+    "data",
+    "defenses",
+    "inversion",
+    "models",
+    "training",
+)
 
 
 def __getattr__(name: str) -> Any:

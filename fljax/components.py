@@ -16,14 +16,14 @@ from fljax.values import Count, SettingError, conform, field_hints, mentions, re
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What everyone may know before a run. It says nothing about the attack."""
+    """What every plug-in may know before a run. It says nothing about the attack."""
 
-    input_shape: tuple[int, ...]
+    input_shape: tuple[int, ...]  # Of one input: `(height, width, channels)` or `(features,)`.
     num_classes: int
-    num_clients: int
-    clients_per_round: int
-    num_params: int
-    root_size: int
+    num_clients: int  # In the whole population.
+    clients_per_round: int  # The n of a round's `[n, d]` updates,
+    num_params: int  # and their d.
+    root_size: int  # The samples in the server's root set.
     last_layer: range | None = None  # The last dense layer's weights, among the flat parameters.
 
     @classmethod
@@ -53,6 +53,7 @@ class Component:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     kind: ClassVar[str]
     named: ClassVar[dict[str, type["Component"]]]
+    default: ClassVar[str] = "none"  # What None stands for.
     spelt_as: ClassVar[Mapping[str, str]] = {}  # The fields that a spelling calls otherwise.
 
     def __init_subclass__(cls, *, kind: str = "", name: str = "") -> None:
@@ -82,12 +83,7 @@ class Component:
     @classmethod
     def resolve(cls, value: Any) -> Self:
         """Turns a spelling, a class or an instance into an instance with checked fields."""
-        value = "none" if value is None else value
-        call = spelling.parse(value, cls.kind) if isinstance(value, str) else value
-        if isinstance(call, spelling.Call):
-            value = spelling.find(call.name, cls.named, cls.kind)
-        else:
-            call = spelling.Call(getattr(value, "__name__", type(value).__name__))
+        value, call = spelling.resolve(cls.default if value is None else value, cls.named, cls.kind)
         if isinstance(value, type) and issubclass(value, cls):
             value = construct(value, value.bind_call(call))
         else:
@@ -129,6 +125,11 @@ class Component:
         """The fields, by the names that a spelling uses."""
         names = field_hints(type(self))
         return {self.spelt_as.get(name, name): getattr(self, name) for name in names}
+
+
+def is_function(value: Any) -> bool:
+    """Whether this is a plain function or the like, which some kinds take in place of a class."""
+    return callable(value) and not isinstance(value, type | Component)
 
 
 def parts(value: Any) -> Iterator[Any]:
@@ -250,3 +251,30 @@ class Logging(Component):
 
     def _first_numbers(self) -> Any:
         return dict.fromkeys(self.logged, 0.0) or ()
+
+
+class Compound(Component):
+    """A plug-in that is spelt as a list of others, as in `chain(nnm, median)`. It has one field."""
+
+    @classmethod
+    def bind_call(cls, call: spelling.Call) -> dict[str, Any]:
+        (field,) = field_hints(cls)
+        require(
+            not call.kwargs, f"{call.name} takes only its {field}, each with its own arguments."
+        )
+        return {field: call.args}
+
+    def spell(self) -> str:
+        (members,) = self.settings().values()
+        name = name_of(type(self), self.named)
+        return spelling.write_call(name, [member.spell() for member in members], self)
+
+
+def numbers_of_each(members: tuple[Logging, ...], states: Any) -> list[dict[str, Any]]:
+    """What each of these plug-ins logs, with its name in front of each entry."""
+    names = [member.brief().partition("(")[0] for member in members]
+    names = [f"{name}{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
+    return [
+        {f"{name}.{key}": value for key, value in member.numbers(state).items()}
+        for name, member, state in zip(names, members, states, strict=True)
+    ]

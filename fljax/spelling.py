@@ -91,6 +91,18 @@ def plain(value: Any, label: str) -> Any:
     return None if normalize(value.name) == "none" else value.name
 
 
+def resolve(value: Any, known: Mapping[str, Any], kind: str) -> tuple[Any, Call]:
+    """What a spelling names, and the call with its arguments. An object stands for itself."""
+    call = parse(value, kind) if isinstance(value, str) else value
+    if isinstance(call, Call):
+        return find(call.name, known, kind), call
+    return value, Call(_name_of(value))
+
+
+def _name_of(value: Any) -> str:
+    return getattr(value, "__name__", type(value).__name__)
+
+
 def find(name: str, known: Mapping[str, Any], kind: str) -> Any:
     """Looks a name up in `known`, or imports it if it is dotted."""
     if "." in name:
@@ -151,7 +163,7 @@ def write_value(value: Any) -> str:
 def placeholder(value: Any) -> str:
     """Stands for an object that has no spelling. Reading it back is a clear error."""
     value = value.func if isinstance(value, functools.partial) else value
-    return f"{_PYTHON_OBJECT}{getattr(value, '__name__', type(value).__name__)}>"
+    return f"{_PYTHON_OBJECT}{_name_of(value)}>"
 
 
 def refuse_placeholder(text: str, kind: str) -> None:

@@ -6,7 +6,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 
@@ -60,6 +60,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     closest = difflib.get_close_matches(name.lower(), known, n=1)
     guess = f"Did you mean {closest[0]}? " if closest else ""
     return f"{guess}Choose from: {', '.join(known)}."
+
+
+def some(items: Sequence[str], most: int = 20) -> str:
+    """Lists the first few."""
+    more = f", and {len(items) - most} more" * (len(items) > most)
+    return ", ".join(items[:most]) + more or "nothing"
 
 
 def field_hints(cls: type) -> dict[str, Any]:

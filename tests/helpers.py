@@ -4,6 +4,7 @@ import struct
 import jax
 import numpy as np
 import psutil
+import pytest
 from jax.flatten_util import ravel_pytree
 
 import fljax
@@ -13,6 +14,7 @@ from fljax.engine.state import initial_state
 QUICK = {
     "a3fl": "(search_epochs=2, unlearn_epochs=1)",
     "flip_adaptive": "(steps=5)",
+    "mix": "(badnets(epochs=1), ipm)",
     "robust_lr": "(theta=2)",
     "chain": "(nnm, median)",
     "flip": "(budget=0.01, epochs=2, batch_size=8)",
@@ -24,6 +26,7 @@ METHODS = {
     family.kind: [name + QUICK.get(name, "") for name in family.named]
     for family in (aggregators.Aggregator, attacks.Attack, defenses.Defense)
 }
+METHODS["defense"][list(defenses.Defense.named).index("chain")] = "chain(mixup, cutout)"
 
 IDX_NAMES = (
     "train-images-idx3-ubyte",
@@ -103,3 +106,8 @@ def assert_trained(before, after, metrics):
     assert not metrics["diverged"] and np.isfinite(roster["norm"]).all()
     assert roster["accepted"].any() and np.isfinite(flat(after.weights)).all()
     assert (flat(after.params) != flat(before.params)).any()
+
+
+def nnx_models():
+    """NNX does not load with every version of JAX."""
+    return pytest.importorskip("nnx_models", exc_type=ImportError)

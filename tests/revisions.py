@@ -16,7 +16,7 @@ from fljax.data import Partition
 from fljax.engine.schedules import Schedule
 from fljax.inversion import Method
 from fljax.models.builtin import MODELS
-from fljax.study.identity import identify
+from fljax.storage.identity import identify
 from fljax.training.optimizers import OPTIMIZERS
 
 FILE = Path(__file__).with_suffix(".json")

@@ -11,7 +11,7 @@ from scipy import special, stats
 
 from fljax import aggregators
 from fljax.attacks import Adversary, Attack, Oblivion, get
-from fljax.attacks.oblivion import fisher_diagonal, weight_times_gradient
+from fljax.attacks.untargeted.oblivion import fisher_diagonal, weight_times_gradient
 from fljax.data import Partition
 
 RNG = np.random.default_rng(3)

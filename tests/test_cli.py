@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 from helpers import IDX_NAMES, idx_bytes, write_idx
 
+from fljax.cli.catalog import FAMILIES
 from fljax.cli.main import main
-from fljax.study.catalog import FAMILIES
 
 QUICK = ["--model=logistic", "--rounds=2", "--devices=2"]
 

@@ -12,8 +12,8 @@ import pytest
 
 from fljax.aggregators import Aggregator, FedAvg
 from fljax.attacks import DBA, Attack
+from fljax.cli.catalog import FAMILIES
 from fljax.defenses import AllTargets, Defense, NoDefense
-from fljax.study.catalog import FAMILIES
 from fljax.training import Optimizer
 
 

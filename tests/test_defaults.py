@@ -12,7 +12,7 @@ from helpers import first_round, flat, run
 import fljax
 from fljax import aggregators, attacks, defenses
 from fljax.aggregators import Aggregator, Tolerant
-from fljax.study.summary import verdict
+from fljax.reports.wording import verdict
 
 ROWS = np.random.default_rng(0).normal(size=(10, 500)).astype(np.float32)
 

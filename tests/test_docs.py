@@ -15,7 +15,7 @@ import pytest
 import fljax
 from docs import reference
 from fljax.cli import flags
-from fljax.study.catalog import FAMILIES
+from fljax.cli.catalog import FAMILIES
 from fljax.values import field_hints
 
 ROOT = Path(__file__).parents[1]

@@ -15,7 +15,7 @@ from helpers import listening
 
 import fljax
 from fljax.cli.main import main
-from fljax.study.sweeps import attempt
+from fljax.study.sweeps import worker
 
 AXES = {"aggregator": ["fedavg", "median"], "seeds": 2, "devices": 2, "progress": False}
 
@@ -46,7 +46,7 @@ class Altering(futures.ThreadPoolExecutor):
         self.alter = alter
 
     def submit(self, function, parcel, *more):
-        return super().submit(lambda: function(attempt.Parcel(self.alter(parcel.open())), *more))
+        return super().submit(lambda: function(worker.Parcel(self.alter(parcel.open())), *more))
 
 
 def test_a_worker_that_cannot_see_the_folder_ends_the_sweep(tiny, tmp_path):
@@ -57,7 +57,7 @@ def test_a_worker_that_cannot_see_the_folder_ends_the_sweep(tiny, tmp_path):
 
 
 def test_a_worker_with_other_data_trains_nothing(tiny, digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(attempt._PROCESS, "datasets", {})
+    monkeypatch.setattr(worker._PROCESS, "datasets", {})
     fewer = {"data": tuple(x[:-1] for x in digits)}
     with Altering(lambda task: task._replace(fields=task.fields | fewer)) as stale:
         table = fljax.sweep(tiny(), **AXES, executor=stale)

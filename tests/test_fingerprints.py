@@ -14,7 +14,7 @@ from PIL import Image
 
 import fljax
 from fljax import aggregators, attacks
-from fljax.study.identity import differences, identify
+from fljax.storage.identity import differences, identify
 
 FILES = {
     "ideas.py": '''
@@ -275,7 +275,7 @@ def test_an_edit_is_laid_at_the_right_door(tiny, write):
 @pytest.mark.slow
 def test_other_processes_and_devices_find_the_same_identity(write, tmp_path):
     fields = dict(reversed(EDITS.keys()))
-    program = "import json, fljax; from fljax.study.identity import identify\n"
+    program = "import json, fljax; from fljax.storage.identity import identify\n"
     program += f"print(json.dumps(identify(fljax.Simulation(fljax.Experiment(**{fields})))))"
     environment = os.environ | {"PYTHONHASHSEED": "1", "JAX_NUM_CPU_DEVICES": "3"}
     there = subprocess.check_output([sys.executable, "-c", program], env=environment, cwd=tmp_path)

@@ -3,15 +3,13 @@
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import optax
 import pytest
 
 from experiments.fitness import checks as fitness
 from fljax import aggregators
 from fljax.engine import round as rounds
-from fljax.engine.visits import flat
-from fljax.training import ClientData, fit
+from fljax.engine.local_training import flat
 
 CHECKS = {f"{check.method}-{check.job}": check for check in fitness.checks(short=True)}
 _MEASURED = {}
@@ -43,11 +41,10 @@ def test_it_does_its_job(name):
 @pytest.mark.slow
 @pytest.mark.optimised
 def test_it_fails_if_fltrusts_server_trains_for_a_clients_epochs(monkeypatch):
-    def one_epoch(plan, federation, state, cohort):
-        size = plan.setup.root_size
-        data = ClientData(federation.root, jnp.arange(size), jnp.asarray(size))
-        given = (jax.random.key(0), plan.model, state.weights, data, plan.recipe)
-        return flat(optax.tree.sub(fit(*given, prepare=lambda _, b: b), state.weights)).params
+    def one_epoch(key, server, sizes):
+        return flat(
+            optax.tree.sub(server.train(key, server.root, server.recipe), server.weights)
+        ).params
 
     monkeypatch.setattr(rounds, "root_update", one_epoch)
     check = CHECKS["fltrust-learns"]

@@ -16,7 +16,7 @@ from fljax.data import Samples
 from fljax.defenses import FLIP, Lin, hardening
 from fljax.defenses.flip_coach import FlipCoach
 from fljax.defenses.trigger_cache import TriggerCache
-from fljax.engine.dispatch import run_round
+from fljax.engine.programs import run_round
 from fljax.inversion import Trigger
 from fljax.models import Model
 from fljax.training import Client, ClientData, Recipe

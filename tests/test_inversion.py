@@ -7,8 +7,7 @@ import numpy as np
 import plain
 import pytest
 
-from fljax import data
-from fljax.engine import archive
+from fljax import archive, data
 from fljax.inversion import (
     Inverter,
     NeuralCleanse,

@@ -14,7 +14,7 @@ import fljax
 from fljax import attacks
 from fljax.attacks import Attack
 from fljax.inversion import Inversion, Trigger
-from fljax.study import summary
+from fljax.storage import summary
 from fljax.training import Batch
 
 KEY = jax.random.key(0)

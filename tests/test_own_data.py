@@ -133,14 +133,6 @@ def test_a_run_on_a_table_repeats_from_its_flags(tmp_path):
     assert first["experiment"] == second["experiment"] and "mlp" in first["experiment"]["model"]
 
 
-def test_a_table_of_large_features_gets_a_warning(recwarn):
-    x, y = np.random.default_rng(0).normal(size=(400, 3)), np.arange(400) % 2
-    fljax.Simulation(fljax.Experiment(data=(x, y), partition="iid"))
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match="is 900 in size"):
-        fljax.Simulation(fljax.Experiment(data=(x + np.array([0, 900, 0]), y), partition="iid"))
-
-
 def test_a_column_of_text_may_be_the_labels(tmp_path):
     (file := tmp_path / "a.csv").write_text("age,outcome\n" + "1,ill\n2,well\n" * 20)
     with pytest.raises(ValueError, match=r"'ill' in 'outcome'.* Name it with --label or"):

@@ -11,7 +11,7 @@ from fljax.aggregators import Aggregator, FedAvg
 from fljax.attacks import Attack
 from fljax.components import Setup
 from fljax.defenses import Defense, Server
-from fljax.engine.dispatch import run_round
+from fljax.engine.programs import run_round
 from fljax.training import Client
 
 

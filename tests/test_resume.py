@@ -18,8 +18,8 @@ import pytest
 from helpers import content, flat, run
 
 import fljax
-from fljax.engine import archive
-from fljax.study import pace
+from fljax import archive
+from fljax.study import save_timer
 
 
 def rows(folder):
@@ -76,7 +76,7 @@ def test_a_signal_in_a_round_saves_that_round(stateful, tmp_path, monkeypatch, n
             os.kill(os.getpid(), number)
         return result
 
-    monkeypatch.setattr(pace, "_LEAST_SECONDS", 1000)
+    monkeypatch.setattr(save_timer, "_LEAST_SECONDS", 1000)
     with monkeypatch.context() as patch, pytest.raises(error):
         patch.setattr(fljax.Simulation, "steps", signalled)
         run(stateful, out=tmp_path / "a")
@@ -99,7 +99,7 @@ def test_pretraining_resumes_too(stateful, tmp_path, monkeypatch):
             yield latest
 
     expected = run(stateful)
-    monkeypatch.setattr(pace, "_LEAST_SECONDS", 1000)
+    monkeypatch.setattr(save_timer, "_LEAST_SECONDS", 1000)
     monkeypatch.setattr(fljax.Simulation, "pretraining", stopped_once)
     with pytest.raises(KeyboardInterrupt):
         run(stateful, out=tmp_path)
@@ -191,8 +191,9 @@ def test_compiled_programs_are_kept_only_in_a_private_folder(tmp_path):
 SAVES_EVERY_ROUND = """
 import sys, time
 from fljax.cli.main import main
-from fljax.study import pace, progress
-pace._LEAST_SECONDS, pace._SHARE_OF_TIME = 0, 1
+from fljax.study import save_timer
+from fljax.study import progress
+save_timer._LEAST_SECONDS, save_timer._SHARE_OF_TIME = 0, 1
 progress.Progress.advance = lambda *_: print(flush=True) or time.sleep(0.01)
 main(sys.argv[1:])
 """

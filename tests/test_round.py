@@ -18,8 +18,8 @@ from helpers import first_round, flat, run
 import fljax
 from fljax.attacks import DBA, BadNets
 from fljax.defenses import AllTargets, Lin
-from fljax.engine.placement import _assign
 from fljax.engine.randomness import Purpose
+from fljax.runtime.placement import _assign
 
 BARS = [(0, slice(0, 4)), (0, slice(6, 10)), (3, slice(0, 4)), (3, slice(6, 10))]
 

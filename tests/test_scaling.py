@@ -22,8 +22,8 @@ from helpers import (
 
 import fljax
 from fljax import aggregators, attacks
-from fljax.engine import devices, dispatch, memory
-from fljax.engine.dispatch import run_round, run_rounds
+from fljax.engine.programs import run_round, run_rounds
+from fljax.runtime import devices, dispatch, memory
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import fljax
 from fljax import aggregators
 from fljax.cli import flags
 from fljax.cli.main import main
-from fljax.engine import devices
+from fljax.runtime import devices
 
 QUICK = ["--model=logistic", "--rounds=1", "--devices=1"]
 

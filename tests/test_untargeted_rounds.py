@@ -13,7 +13,7 @@ from test_protocols import InformedSpy
 
 import fljax
 from fljax import aggregators, attacks
-from fljax.engine.dispatch import run_round
+from fljax.engine.programs import run_round
 from fljax.engine.randomness import Purpose
 
 ARGUMENTS = {"robust_lr": "(theta=2)", "chain": "(arc, nnm, bucketing, median)"}

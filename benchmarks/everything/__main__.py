@@ -11,7 +11,7 @@ from benchmarks import common, machine, rules
 from benchmarks.everything import files, runs
 from benchmarks.everything.sizes import SIZES, Size
 from fljax import aggregators, attacks
-from fljax.engine.placement import Placement
+from fljax.runtime.placement import Placement
 
 _PARTS = ["start", "models", "calls", "rules", "attacks", "defenses", "readers", "reports"]
 PARTS = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "What to time; give it once for each.")

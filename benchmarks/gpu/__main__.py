@@ -14,8 +14,8 @@ from absl import app, flags, logging
 
 from benchmarks import common
 from benchmarks.gpu import agreement, convolutions, targets
-from fljax.engine.placement import Placement
 from fljax.kernels.layout import on_cpu
+from fljax.runtime.placement import Placement
 
 _PARTS = ["agreement", "convolutions", "targets"]
 PARTS = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "What to run; give it once for each.")

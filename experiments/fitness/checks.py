@@ -10,7 +10,7 @@ import fljax
 from fljax.aggregators import Aggregator
 from fljax.attacks import Attack, Backdoor, EdgeCase
 from fljax.defenses import Defense
-from fljax.study.identity import folder_name, identify, mark
+from fljax.storage.identity import folder_name, identify, mark
 from fljax.study.presets import Fields
 from fljax.values import require
 

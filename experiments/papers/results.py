@@ -9,7 +9,7 @@ import fljax
 from experiments.papers import methods, settings
 from experiments.papers.settings import Fields, Size
 from fljax.engine.experiment import write_value
-from fljax.study.summary import WINDOW
+from fljax.storage.summary import WINDOW
 
 KEPT = Path(__file__).parents[1] / "results"
 RATES = ("accuracy", "attack_success")

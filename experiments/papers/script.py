@@ -10,8 +10,8 @@ from absl import app, flags, logging
 
 import fljax
 from experiments.papers import methods, results, settings
-from fljax.study.folder import SWEEP
-from fljax.study.sweeps.manifest import Manifest
+from fljax.storage.folder import SWEEP
+from fljax.storage.manifest import Manifest
 from fljax.values import require, suggest
 
 DATASET = flags.DEFINE_string("dataset", None, "The paper's data set. Default: the table's first.")

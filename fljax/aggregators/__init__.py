@@ -12,6 +12,7 @@ from fljax.aggregators.similarity import AFA, FLAME, FLTrust, FoolsGold
 from fljax.aggregators.spectral import CAF, DnC
 from fljax.aggregators.subsets import MDA, SMEA
 from fljax.aggregators.updates import Aggregate, Updates
+from fljax.server import Server
 
 __all__ = [
     "AFA",
@@ -41,6 +42,7 @@ __all__ = [
     "NormClip",
     "PreAggregator",
     "RobustLR",
+    "Server",
     "Tolerant",
     "TrimmedMean",
     "Updates",

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 
 from fljax import spelling
 from fljax.aggregators.updates import Aggregate, Updates
-from fljax.components import Component, Logging, Setup
+from fljax.components import Logging, Setup, is_function
+from fljax.models import Weights
+from fljax.server import Server
 from fljax.values import Index, SettingError, require
 
 
@@ -21,6 +23,16 @@ class Aggregator(Logging, abc.ABC, kind="aggregator"):
     def needs_root(self) -> bool:
         """Whether it reads the server's own update."""
         return False
+
+    @property
+    def needs_server(self) -> bool:
+        """Whether it reads `updates.server` or calls `updates.map_models`."""
+        return False
+
+    @property
+    def clips_to(self) -> Any:
+        """A norm, if it needs only the mean of the updates cut to that. They are then not kept."""
+        return None
 
     @property
     def tracks_clients(self) -> bool:
@@ -53,6 +65,10 @@ class Aggregator(Logging, abc.ABC, kind="aggregator"):
         """The state before the first round."""
         return self._first_numbers()
 
+    def begin_round(self, key: jax.Array, state: Any, server: Server) -> tuple[Weights, Any]:
+        """Returns the model that clients get, and the new state. It may train on the server."""
+        return server.weights, state
+
     def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
         """Changes the global parameters, `[d]`, after evaluation and before clients get them."""
         return params
@@ -67,8 +83,7 @@ class Aggregator(Logging, abc.ABC, kind="aggregator"):
 
     @classmethod
     def adapt(cls, value: Any) -> Any:
-        is_function = callable(value) and not isinstance(value, type | Component)
-        return FunctionRule(value) if is_function else super().adapt(value)
+        return FunctionRule(value) if is_function(value) else super().adapt(value)
 
 
 def default_f(count: Any) -> Any:
@@ -134,6 +149,10 @@ class Wrapper(Aggregator):
         return self.inner.needs_root
 
     @property
+    def needs_server(self) -> bool:
+        return self.inner.needs_server
+
+    @property
     def tracks_clients(self) -> bool:
         return self.inner.tracks_clients
 
@@ -156,6 +175,9 @@ class Wrapper(Aggregator):
 
     def numbers(self, state: Any) -> dict[str, Any]:
         return self.inner.numbers(state)
+
+    def begin_round(self, key: jax.Array, state: Any, server: Server) -> tuple[Weights, Any]:
+        return self.inner.begin_round(key, state, server)
 
     def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
         return self.inner.before_round(key, state, params)

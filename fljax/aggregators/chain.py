@@ -5,31 +5,25 @@ from typing import Any, Self
 
 import jax
 
-from fljax import spelling
 from fljax.aggregators.base import Aggregator, Wrapper, default_f
-from fljax.aggregators.mixing import ARC, PreAggregator
+from fljax.aggregators.mixing import PreAggregator
 from fljax.aggregators.updates import Aggregate, Updates
-from fljax.components import Setup, overrides
+from fljax.components import Compound, Setup, overrides
 from fljax.values import require
 
-_ONLY_OF_THE_LAST = ("init", "before_round", "after_step", "needs_root", "logged")
+_ONLY_OF_THE_LAST = (
+    *("init", "begin_round", "before_round", "after_step"),
+    *("needs_root", "needs_server", "logged"),
+)
 
 
-class Chain(Wrapper, name="chain"):
+class Chain(Compound, Wrapper, name="chain"):
     """Pre-aggregators and then a rule, as in chain(nnm(f=2), median).
 
     A stage without an f of its own takes the first one given.
     """
 
     stages: tuple[Aggregator, ...]
-
-    @classmethod
-    def bind_call(cls, call: spelling.Call) -> dict[str, Any]:
-        require(not call.kwargs, "chain takes only its stages, as in chain(nnm(f=2), median).")
-        return {"stages": call.args}
-
-    def spell(self) -> str:
-        return spelling.write_call("chain", [stage.spell() for stage in self.stages], self)
 
     @property
     def inner(self) -> Aggregator:
@@ -58,9 +52,10 @@ class Chain(Wrapper, name="chain"):
             "A chain is any of arc, nnm and bucketing, and then one rule, as in "
             f"chain(nnm(f=2), median). This is {self.spell()}.",
         )
-        require(
-            not any(isinstance(stage, ARC) for stage in before[1:]), "In a chain, arc goes first."
-        )
+        for late in before[1:]:
+            require(
+                not late.goes_first, f"In a chain, {late.brief().partition('(')[0]} goes first."
+            )
         require(
             not (self.tracks_clients and any(stage.mixes_clients for stage in before)),
             f"{self.inner.spell()} keeps a record of each client, so nnm and bucketing, which mix "

@@ -12,6 +12,8 @@ from fljax.aggregators.updates import Aggregate, Updates
 from fljax.components import Setup
 from fljax.kernels import ranks
 from fljax.kernels.geometry import clip_scales, squared_distances_to
+from fljax.models import Weights
+from fljax.server import Server
 from fljax.values import Iterations, NonNegative, Positive, Radius
 
 # The norm of the noise as a share of the bound, in the authors' softmax regression on MNIST.
@@ -34,6 +36,10 @@ class NormClip(Aggregator, name="norm_clip"):
     """The weighted mean of the updates, each cut to a norm of tau (Sun et al., 2019)."""
 
     tau: Radius | None = None  # By default the round's median norm.
+
+    @property
+    def clips_to(self) -> Any:
+        return self.tau
 
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
         radius = ranks.median(updates.norms, updates.mask) if self.tau is None else self.tau
@@ -87,6 +93,10 @@ class CRFL(Wrapper, name="crfl"):
     def inner(self) -> Aggregator:
         return self.base
 
+    @property
+    def clips_to(self) -> Any:
+        return self.base.clips_to
+
     def assuming(self, f: int) -> Self:
         return dataclasses.replace(self, base=self.base.assuming(f))
 
@@ -98,6 +108,10 @@ class CRFL(Wrapper, name="crfl"):
 
     def init(self, setup: Setup) -> Any:
         return {"base": self.base.init(setup), "rounds": 0, "first_norm": 0.0}
+
+    def begin_round(self, key: jax.Array, state: Any, server: Server) -> tuple[Weights, Any]:
+        weights, base = self.base.begin_round(key, state["base"], server)
+        return weights, state | {"base": base}
 
     def before_round(self, key: jax.Array, state: Any, params: jax.Array) -> jax.Array:
         own_key, key = jax.random.split(key)

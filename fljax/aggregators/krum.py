@@ -31,8 +31,13 @@ class Selector(Tolerant):
     def select(self, distances: jax.Array, mask: jax.Array, f: jax.Array) -> jax.Array:
         """Marks the chosen rows, given the squared distances `[n, n]`."""
 
+    def scores(self, distances: jax.Array, mask: jax.Array, f: jax.Array) -> jax.Array:
+        """Krum's, by which its first choice goes."""
+        return _Neighbors(distances, getattr(self, "neighbors", None)).scores(mask, f)
+
     def aggregate(self, key: jax.Array, updates: Updates, f: jax.Array) -> Aggregate:
-        return updates.mean(self.select(updates.squared_distances(), updates.mask, f))
+        given = (updates.squared_distances(), updates.mask, f)
+        return updates.mean(self.select(*given))._replace(score=self.scores(*given))
 
 
 class _Neighbors:
@@ -68,7 +73,7 @@ class Krum(Selector, name="krum"):
         return count - 3
 
     def select(self, distances: jax.Array, mask: jax.Array, f: jax.Array) -> jax.Array:
-        return ranks.first_lowest(_Neighbors(distances, self.neighbors).scores(mask, f), mask)
+        return ranks.first_lowest(self.scores(distances, mask, f), mask)
 
 
 class MultiKrum(Selector, name="multi_krum"):
@@ -107,8 +112,9 @@ class Bulyan(Selector, name="bulyan"):
     def aggregate(self, key: jax.Array, updates: Updates, f: jax.Array) -> Aggregate:
         if not self.by_distances:
             return _bulyan_of_trimmed_means(updates, f)
-        picked = self.select(updates.squared_distances(), updates.mask, f)
-        return mean_of_window(updates, Window.nearest(picked, updates.count - 4 * f))
+        given = (updates.squared_distances(), updates.mask, f)
+        window = Window.nearest(self.select(*given), updates.count - 4 * f)
+        return mean_of_window(updates, window)._replace(score=self.scores(*given))
 
 
 def _bulyan_of_trimmed_means(updates: Updates, f: jax.Array) -> Aggregate:
@@ -175,4 +181,5 @@ class MoNNA(Tolerant, name="monna"):
             place = jnp.minimum(self.idx or 0, updates.count - 1)
             trusted = jnp.argmax(updates.mask.cumsum() > place)
             distances = updates.rows.map(lambda rows: rows - rows[trusted]).squared_norms()
-        return updates.mean(ranks.lowest(distances, updates.mask, updates.count - f))
+        nearest = ranks.lowest(distances, updates.mask, updates.count - f)
+        return updates.mean(nearest)._replace(score=distances)

@@ -1,5 +1,6 @@
 """Rules built on the weighted mean."""
 
+import math
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -15,6 +16,8 @@ from fljax.values import Index, Iterations, Positive, require
 
 class FedAvg(Aggregator, name="fedavg"):
     """The weighted mean of the updates (McMahan et al., 2017)."""
+
+    clips_to = math.inf
 
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
         return updates.mean(), state

@@ -22,8 +22,12 @@ class Mixed(NamedTuple):
     mixing: jax.Array  # [new, old].
 
     def credit(self, aggregate: Aggregate) -> Aggregate:
-        """Turns the acceptance and weights of the new rows into those of the old."""
+        """Turns the acceptance, weights and scores of the new rows into those of the old."""
         accepted = (aggregate.accepted[:, None] & (self.mixing != 0)).any(axis=0)
+        if aggregate.score is not None:
+            scores = keep(self.updates.mask, aggregate.score)
+            mean = ratio(matmul(scores, self.mixing), self.mixing.sum(axis=0))
+            aggregate = aggregate._replace(score=mean)
         return aggregate._replace(accepted=accepted, weight=matmul(aggregate.weight, self.mixing))
 
 
@@ -31,6 +35,7 @@ class PreAggregator(Aggregator):
     """A step in front of a rule. On its own, it is followed by FedAvg."""
 
     mixes_clients: ClassVar[bool] = True
+    goes_first: ClassVar[bool] = False  # Whether it needs the rows as clients sent them.
 
     @abc.abstractmethod
     def mix(self, key: jax.Array, updates: Updates) -> Mixed:
@@ -99,6 +104,7 @@ class ARC(_TolerantPreAggregator, name="arc"):
     """Before a rule: cuts the longest updates to the norm of the next (Allouah et al., 2025)."""
 
     mixes_clients = False
+    goes_first = True
 
     def mix(self, key: jax.Array, updates: Updates) -> Mixed:
         count, f = updates.count, self.assumed(updates.count, updates.f)

@@ -108,6 +108,7 @@ class Context:
     key: Any = None
 
     def check(self, aggregator: Aggregator, setup: Setup) -> None:
+        require(not aggregator.needs_server, "This rule runs models, so it needs a simulation.")
         aggregator.check(setup)
         require(
             self.root is not None or not aggregator.needs_root,

@@ -30,7 +30,7 @@ class FLTrust(Aggregator, name="fltrust"):
         length = jnp.linalg.norm(root)
         cosines = ratio(updates.rows.summed(matmul, root), updates.norms * length)
         trust = updates.normalized(jnp.maximum(cosines, 0))
-        return updates.combine(trust * ratio(length, updates.norms)), state
+        return updates.combine(trust * ratio(length, updates.norms))._replace(score=-cosines), state
 
 
 class FoolsGold(Aggregator, name="foolsgold"):
@@ -55,12 +55,14 @@ class FoolsGold(Aggregator, name="foolsgold"):
         cosines = jnp.where(pairs, 1 - distances, 0)
         closest = cosines.max(axis=1)
         pardoned = cosines * jnp.where(closest[:, None] < closest, closest[:, None] / closest, 1)
-        rates = keep(updates.mask, jnp.clip(1 - pardoned.max(axis=1), 0, 1))
+        likeness = pardoned.max(axis=1)
+        rates = keep(updates.mask, jnp.clip(1 - likeness, 0, 1))
         stretched = jax.scipy.special.logit(jnp.clip(ratio(rates, rates.max()), 1e-6, 0.99)) + 0.5
         rates = jnp.where(rates.max() < _ROUNDING, 0, jnp.clip(stretched, 0, 1))
 
         history = state["history"].at[updates.clients].add(rows.dense())
-        return updates.combine(ratio(rates, updates.count)), {"history": history}
+        aggregate = updates.combine(ratio(rates, updates.count))
+        return aggregate._replace(score=likeness), {"history": history}
 
 
 class AFA(Aggregator, name="afa"):
@@ -86,7 +88,8 @@ class AFA(Aggregator, name="afa"):
         blocked = jax.scipy.special.betainc(alpha, beta, 0.5) > 0.95
         places = jnp.where(judged, updates.clients, len(state["alpha"]))
         after = {"alpha": alpha, "beta": beta, "blocked": blocked}
-        return updates.mean(keep(good, weights)), put(state, places, after)
+        aggregate = updates.mean(keep(good, weights))._replace(score=beta / (alpha + beta))
+        return aggregate, put(state, places, after)
 
     def _filter(self, updates: Updates, weights: jax.Array, candidates: jax.Array) -> jax.Array:
         origin = updates.model if self.cosine_on == "models" else jnp.zeros_like(updates.model)
@@ -133,15 +136,17 @@ class FLAME(Aggregator, name="flame"):
     def apply(self, key: jax.Array, state: Any, updates: Updates) -> tuple[Aggregate, Any]:
         on_models = self.cosine_on == "models"
         rows = updates.rows.map(jnp.add, updates.model) if on_models else updates.rows
-        admitted = _majority_cluster(cosine_distances(rows, updates.typical_row), updates.mask)
+        needed = _reach_to_majority(cosine_distances(rows, updates.typical_row), updates.mask)
+        admitted = updates.mask & (needed == needed.min(where=updates.mask, initial=jnp.inf))
         bound = ranks.median(updates.norms, updates.mask)
-        return with_noise(key, clipped_mean(updates, admitted, bound), self.noise * bound), state
+        aggregate = clipped_mean(updates, admitted, bound)._replace(score=needed)
+        return with_noise(key, aggregate, self.noise * bound), state
 
 
-def _majority_cluster(distances: jax.Array, mask: jax.Array) -> jax.Array:
-    """The first group to hold more than half of the rows as ever farther ones are joined.
+def _reach_to_majority(distances: jax.Array, mask: jax.Array) -> jax.Array:
+    """As ever farther rows are joined, the distance at which each one's group holds most rows.
 
-    With FLAME's settings, HDBSCAN reduces to this.
+    With FLAME's settings, HDBSCAN's cluster is the rows with the least.
     """
 
     def connect_through(row: jax.Array, reach: jax.Array) -> jax.Array:
@@ -150,5 +155,4 @@ def _majority_cluster(distances: jax.Array, mask: jax.Array) -> jax.Array:
     direct = jnp.where(mask[:, None] & mask, distances, jnp.inf)
     direct = jnp.fill_diagonal(direct, 0, inplace=False)
     reach = jax.lax.fori_loop(0, len(mask), connect_through, direct)
-    needed = ranks.at_rank(reach, mask, mask.sum() // 2)
-    return mask & (needed == needed.min(where=mask, initial=jnp.inf))
+    return ranks.at_rank(reach, mask, mask.sum() // 2)

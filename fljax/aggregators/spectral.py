@@ -41,18 +41,20 @@ class DnC(Tolerant, name="dnc"):
     def aggregate(self, key: jax.Array, updates: Updates, f: jax.Array) -> Aggregate:
         count = updates.count - jnp.floor(self.c * f * (1 + _ROUNDING))
 
-        def inliers(rows: Matrix) -> jax.Array:
+        def inliers(rows: Matrix) -> tuple[jax.Array, jax.Array]:
             products = gram(rows, updates.typical_row)
             _, scores = _top_direction(products, updates.normalized(updates.mask))
             chosen = ranks.lowest(scores, updates.mask, count)
-            return ranks.first_of_equals(chosen, updates.mask, distances_of(products))
+            return ranks.first_of_equals(chosen, updates.mask, distances_of(products)), scores
 
-        def repeat(key: jax.Array) -> jax.Array:
+        def repeat(key: jax.Array) -> tuple[jax.Array, jax.Array]:
             return inliers(Matrix.of(updates.rows.columns(self._draw(key, updates.rows.width))))
 
         if self.sub_dim >= updates.rows.width:
-            return updates.mean(inliers(updates.rows))
-        return updates.mean(jax.lax.map(repeat, jax.random.split(key, self.iters)).all(axis=0))
+            chosen, scores = inliers(updates.rows)
+            return updates.mean(chosen)._replace(score=scores)
+        chosen, scores = jax.lax.map(repeat, jax.random.split(key, self.iters))
+        return updates.mean(chosen.all(axis=0))._replace(score=scores.max(axis=0))
 
     def _draw(self, key: jax.Array, width: int) -> jax.Array:
         if width > 100 * self.sub_dim:  # Few would repeat.

@@ -1,6 +1,5 @@
 """Rules that need only a running sum, so that the updates are never held together."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from fljax.aggregators.base import Aggregator
-from fljax.aggregators.clipping import CRFL, NormClip, WeakDP
-from fljax.aggregators.mean import FedAvg
 from fljax.aggregators.updates import Aggregate, Updates, is_valid
+from fljax.components import has_users_code
 from fljax.kernels.geometry import clip_scales, ratio
 from fljax.models import Weights
 
@@ -26,13 +24,9 @@ class Receipt(NamedTuple):
 def radius_of(rule: Any) -> Any:
     """The norm to which the rule cuts each update before its mean, or None if it does more.
 
-    Types must match exactly, as a subclass may read the rows.
+    A user's subclass inherits that norm, but may read the rows.
     """
-    if type(rule) is CRFL:
-        return radius_of(rule.base)
-    if type(rule) in (NormClip, WeakDP):
-        return rule.tau
-    return math.inf if type(rule) is FedAvg else None
+    return None if has_users_code(rule) else rule.clips_to
 
 
 def term(rule: Aggregator, change: Weights, weight: jax.Array) -> tuple[Weights, Receipt]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,6 +11,8 @@ import jax.numpy as jnp
 from fljax.kernels import geometry
 from fljax.kernels.matrix import Matrix, matmul
 from fljax.kernels.rows import keep
+from fljax.server import Server
+from fljax.values import require
 
 MAX_SQUARED_NORM = 1e30  # Keeps every later square finite in float32.
 
@@ -44,6 +47,14 @@ class Aggregate(NamedTuple):
     accepted: jax.Array  # [n].
     weight: jax.Array  # [n]; each row's coefficient, or NaN if that is not known.
     f: Any = None  # The attackers assumed in this round, if the rule assumes any.
+    score: Any = None  # [n], if the rule judges rows; higher is more suspect.
+
+
+class Models(NamedTuple):
+    """What a simulation adds for a rule that sets `needs_server`."""
+
+    server: Server
+    map: Callable[..., Any]  # Of a function, the flat updates, and further rows.
 
 
 @jax.tree_util.register_dataclass
@@ -62,6 +73,9 @@ class Updates:
     root: jax.Array | None = None  # [d]; the server's own update, if the rule asks for it.
     f: jax.Array | None = None  # Replaces the rule's own f, in a mock round or a chain.
     last_layer: range | None = dataclasses.field(default=None, metadata={"static": True})
+    _models: Callable[[], Models] | None = dataclasses.field(
+        default=None, metadata={"static": True}
+    )
 
     @classmethod
     def screen(cls, rows: Any, buffers: jax.Array, mask: jax.Array, **context: Any) -> Self:
@@ -74,7 +88,7 @@ class Updates:
     @property
     def context(self) -> dict[str, Any]:
         """The fields that no client's training produced."""
-        names = ("weights", "clients", "model", "root", "last_layer")
+        names = ("weights", "clients", "model", "root", "last_layer", "_models")
         return {name: getattr(self, name) for name in names}
 
     def _replace(self, **changes: Any) -> Self:
@@ -88,6 +102,26 @@ class Updates:
     def params(self) -> jax.Array:
         """`[n, d]`."""
         return self.rows.dense()
+
+    @property
+    def server(self) -> Server:
+        """The model, its global weights and the root set."""
+        return self._asked().server
+
+    def map_models(self, function: Callable[..., Any], *rows: Any) -> Any:
+        """Stacks `function(weights)` of each client's model. A masked row has the global one.
+
+        The devices share the clients, and each holds only a chunk of models at a time.
+
+        Args:
+            rows: Further arguments of the function, each with a row for each client.
+        """
+        return self._asked().map(function, self.rows, self.buffers, rows)
+
+    def _asked(self) -> Models:
+        require(self._models, "A rule that runs models must set needs_server = True.")
+        assert self._models is not None
+        return self._models()
 
     @property
     def count(self) -> jax.Array:

@@ -1,16 +1,12 @@
 """Attacks: what the clients under an adversary's control train on and send."""
 
-from fljax.attacks.a3fl import A3FL
-from fljax.attacks.adaptive import Adaptive
-from fljax.attacks.backdoors import DBA, BadNets, Blended
-from fljax.attacks.base import Attack, Attacker, NoAttack
-from fljax.attacks.edge_case import EdgeCase
-from fljax.attacks.oblivion import Oblivion
-from fljax.attacks.oneshot import get
-from fljax.attacks.perturbing import LIE, MinMax, MinSum
-from fljax.attacks.poisoning import Backdoor, Poisoning
-from fljax.attacks.simple import IPM, Gaussian, GradientAscent, LabelFlip, Mimic, SignFlip
-from fljax.attacks.tactics import (
+from fljax.attacks.backdoors.a3fl import A3FL
+from fljax.attacks.backdoors.badnets import DBA, BadNets
+from fljax.attacks.backdoors.blended import SIG, Blended
+from fljax.attacks.backdoors.edge_case import EdgeCase
+from fljax.attacks.backdoors.patch import Patch
+from fljax.attacks.backdoors.poisoning import Backdoor, Poisoning
+from fljax.attacks.backdoors.tactics import (
     PGD,
     AllTargetsAdaptive,
     ConstrainAndScale,
@@ -18,7 +14,22 @@ from fljax.attacks.tactics import (
     Neurotoxin,
     Tactic,
 )
-from fljax.attacks.tailored import AGRTailored, FangKrum, FangTrim
+from fljax.attacks.backdoors.wanet import WaNet
+from fljax.attacks.base import Attack, Attacker, NoAttack
+from fljax.attacks.mix import Mix, mix
+from fljax.attacks.oneshot import get
+from fljax.attacks.untargeted.adaptive import Adaptive
+from fljax.attacks.untargeted.oblivion import Oblivion
+from fljax.attacks.untargeted.perturbing import LIE, MinMax, MinSum
+from fljax.attacks.untargeted.simple import (
+    IPM,
+    Gaussian,
+    GradientAscent,
+    LabelFlip,
+    Mimic,
+    SignFlip,
+)
+from fljax.attacks.untargeted.tailored import AGRTailored, FangKrum, FangTrim
 from fljax.attacks.view import Adversary, View
 
 __all__ = [
@@ -27,6 +38,7 @@ __all__ = [
     "IPM",
     "LIE",
     "PGD",
+    "SIG",
     "AGRTailored",
     "Adaptive",
     "Adversary",
@@ -47,12 +59,16 @@ __all__ = [
     "Mimic",
     "MinMax",
     "MinSum",
+    "Mix",
     "Neurotoxin",
     "NoAttack",
     "Oblivion",
+    "Patch",
     "Poisoning",
     "SignFlip",
     "Tactic",
     "View",
+    "WaNet",
     "get",
+    "mix",
 ]

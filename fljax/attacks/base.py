@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from fljax.attacks.view import Adversary, Knowledge, View
 from fljax.components import Setup, overrides
 from fljax.data import Samples
+from fljax.models import Weights
 from fljax.training import Client, Trainer
 
 # One `[d]` for all attackers, `[n, d]` by row, or a function from a row's index to its `[d]`.
@@ -24,6 +25,7 @@ class Attacker(Client):
     num_attackers: int  # In the whole population.
     attack_state: Any
     boost: Any  # The scale that replaces the model under `single_shot`; otherwise 1.
+    own_state: Any = ()  # What `remember` returned on its last visit.
 
 
 class Attack(Trainer, kind="attack"):
@@ -54,6 +56,26 @@ class Attack(Trainer, kind="attack"):
         """The state before the first round."""
         return self._first_numbers()
 
+    def init_attacker(self, setup: Setup) -> Any:
+        """Each attacker's own state before its first visit."""
+        return ()
+
+    def remember(self, client: Attacker, local: Weights) -> Any:
+        """Returns this attacker's new own state, given the model that it has trained."""
+        return client.own_state
+
+    def observe(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
+        """Returns the new state, given the new global model. It runs after every round."""
+        return state
+
+    def trains(self, rank: jax.Array) -> Any:
+        """Which of these attackers use its `train`. The others train as honest clients do."""
+        return self.changes_training
+
+    def backdoors(self, state: Any) -> list[tuple["Attack", Any]]:
+        """The attacks whose success is measured, each with its state."""
+        return [(self, state)] if self.has_backdoor else []
+
     def prepare(self, key: jax.Array, state: Any, adversary: Adversary) -> Any:
         """Returns the new state before local training, for example with a learnt trigger."""
         return state
@@ -77,6 +99,11 @@ class Attack(Trainer, kind="attack"):
     def has_backdoor(self) -> bool:
         """Whether `test_inputs` or `held_out` is overridden."""
         return bool(overrides(self, Attack, "test_inputs", "held_out"))
+
+    @property
+    def remembers(self) -> bool:
+        """Whether `remember` is overridden."""
+        return bool(overrides(self, Attack, "remember"))
 
     @property
     def crafts(self) -> bool:

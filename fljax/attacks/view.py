@@ -21,7 +21,7 @@ Knowledge = Literal["own", "honest"]
 
 @dataclasses.dataclass(frozen=True)
 class Adversary:
-    """What the adversary knows before its clients train."""
+    """What the adversary knows beside the updates."""
 
     model: Model
     weights: Weights
@@ -29,6 +29,9 @@ class Adversary:
     data: Callable[[Any], ClientData]  # Of the attacker with this rank.
     num_attackers: int
     num_clients: int
+    round: Any = 0  # From 1.
+    present: Any = None  # [num_attackers]; by rank, who attacks in this round.
+    own_states: Any = ()  # Those of all attackers, stacked by rank.
 
     def sample(self, key: jax.Array, count: int) -> Samples:
         """Draws samples with replacement, each from a random attacker."""
@@ -79,21 +82,38 @@ class View:
     knowledge: Knowledge
     rule: Probe | None = None  # If it may probe.
     adversary: Adversary | None = None  # None in a one-shot call.
+    ranks: Any = None  # [n]; of the attacker in each row, and −1 for others. None as above.
+    known: Any = None  # [n]; the finite rows that it sees: its own, and the pool.
 
     @classmethod
     def of(cls, updates: Updates, attackers: jax.Array, knowledge: Knowledge, **more: Any) -> Self:
         """Hides what this knowledge does not cover. With no honest row, the pool is its own."""
-        own, honest = updates.mask & attackers, updates.mask & ~attackers
+        whole = cls(
+            rows=updates.rows,
+            squared_norms=updates.squared_norms,
+            attackers=attackers,
+            pool=updates.mask & ~attackers,
+            model=updates.model,
+            knowledge="honest",
+            known=updates.mask,
+            seats=attackers,
+        )
+        return dataclasses.replace(whole.narrowed(attackers, knowledge), **more)
+
+    def narrowed(self, attackers: jax.Array, knowledge: Knowledge) -> Self:
+        """The view of these among its attackers, under this knowledge."""
+        own, honest = self.known & attackers, self.pool & ~self.attackers
         pool = jnp.where(honest.any(), honest, own) if knowledge == "honest" else own
-        return cls(
+        return dataclasses.replace(
+            self,
             # As a step of the recipe, which no way of reading can skip.
-            rows=updates.rows.map(functools.partial(keep, own | pool)),
-            squared_norms=jnp.where(own | pool, updates.squared_norms, 0),
+            rows=self.rows.map(functools.partial(keep, own | pool)),
+            squared_norms=jnp.where(own | pool, self.squared_norms, 0),
             attackers=attackers,
             pool=pool,
-            model=updates.model,
+            seats=attackers,
             knowledge=knowledge,
-            **{"seats": attackers, **more},
+            known=own | pool,
         )
 
     @property

@@ -11,7 +11,7 @@ from absl import flags
 from fljax import spelling
 from fljax.engine.experiment import Experiment, read_number, read_value
 from fljax.study.presets import PRESETS
-from fljax.values import SettingError, require, suggest
+from fljax.values import SettingError, field_hints, mentions, require, suggest
 
 FIELDS = {
     field.name: field.metadata["help"]
@@ -26,6 +26,7 @@ PLACE = {
     "rounds_per_dispatch": "The most rounds without a wait on the host. Default: 1 on a CPU, up to "
     "32 on a GPU.",
     "deterministic": "Makes a GPU repeat its results exactly.",
+    "keep_updates": "Writes the clients' updates of every so many rounds under updates/.",
 }
 HOSTS = {
     "coordinator": "Joins other processes in one run: HOST:PORT of process 0, or slurm.",
@@ -52,9 +53,21 @@ SCAN = {
     "devices": "As in fljax run.",
     "out": "The folder for scan.json and scan.png. Default: the run's.",
 }
+EXPORT = {
+    "to": "The new file: .npz, .msgpack or .safetensors.",
+    "layout": "flax, or torch for a state_dict. Default: flax.",
+    "like": "A file with a state_dict, whose names the layers get. Default: the run's init_from.",
+    "model": SCAN["model"],
+}
 _DATA = ("data", "label", "client_column", "partition", "clients", "seed", "plot")
-_TEXT_OPTIONS = ("out", "inverter", "data", "model", "coordinator", "dask")
+_TEXT_OPTIONS = ("out", "inverter", "data", "model", "coordinator", "dask", *EXPORT)
 _SWITCHES = ("dry_run", "deterministic")
+_TRUTH_VALUES = {
+    f"--{prefix}{name}": f"--{name}={not prefix}"
+    for name, hint in field_hints(Experiment).items()
+    if mentions(hint, bool)
+    for prefix in ("", "no")
+}
 
 Given = dict[str, list[Any]]  # Each flag's values, in order.
 
@@ -128,7 +141,7 @@ def _read(names: Iterable[str], arguments: Sequence[str]) -> tuple[Given, list[s
         define: Any = flags.DEFINE_boolean if name in _SWITCHES else flags.DEFINE_multi_string
         define(name, None, name, flag_values=values)
     try:
-        _, *stray = values(["fljax", *_expanded(arguments)])
+        _, *stray = values(["fljax", *_with_truth_values(list(_expanded(arguments)))])
     except flags.UnrecognizedFlagError as error:
         hint = suggest(error.flagname.replace("-", "_"), values) if len(values) else ""
         raise SettingError(f"Unknown flag --{error.flagname}. {hint}".strip()) from None
@@ -152,6 +165,13 @@ def _expanded(arguments: Iterable[str], inside: tuple[Path, ...] = ()) -> Iterat
         yield from _expanded(
             [x for x in lines if x and not x.startswith(("#", "//"))], (*inside, file)
         )
+
+
+def _with_truth_values(arguments: Sequence[str]) -> Iterator[str]:
+    """A field can be an axis, so it is no switch to absl. It may still be written as one."""
+    for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
+        is_bare = following.startswith("-")
+        yield _TRUTH_VALUES.get(argument, argument) if is_bare else argument
 
 
 def _without(fields: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

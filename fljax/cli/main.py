@@ -21,6 +21,7 @@ fljax simulates federated learning under attack.
   fljax sweep [flags]  Run a table of them. A flag that is given more than once is an axis.
   fljax report FOLDER  Rebuild the tables and the report of a sweep, even while it runs.
   fljax scan RUN       Look for a backdoor in a run's last model.
+  fljax export RUN     Write a run's last model to a file, for flax or PyTorch.
   fljax data DATA      Count the samples, classes and clients. It takes --label, --client_column,
                        --partition, --clients and --seed, and --plot=FILE draws the split.
   fljax list           Show the data sets, models, attacks, rules and defences.
@@ -35,6 +36,7 @@ _HELP = {
     "Further flags of `fljax run`": flags.HOSTS,
     "Further flags of `fljax sweep`": flags.SWEEP,
     "Flags of `fljax scan`": flags.SCAN,
+    "Flags of `fljax export`": flags.EXPORT,
 }
 _MISTAKE = 2
 
@@ -50,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sections = (f"{title}:\n{flags.describe(helps)}" for title, helps in _HELP.items())
         print(_USAGE, *sections, sep="\n\n")
         return
-    commands = {f.__name__[1:]: f for f in (_run, _sweep, _report, _scan, _data, _list)}
+    commands = {f.__name__[1:]: f for f in (_run, _sweep, _report, _scan, _export, _data, _list)}
     name, *rest = arguments
     warnings.formatwarning = lambda message, *_, **__: f"fljax: warning: {message}\n"
     previous = signal.signal(signal.SIGTERM, _terminate)
@@ -86,7 +88,7 @@ def _connected(options: dict[str, Any]) -> Iterator[None]:
     if not place:
         yield
         return
-    from fljax.engine.hosts import SharedError
+    from fljax.runtime.hosts import SharedError
 
     fljax.connect(**place, **{k: options[k] for k in ("devices", "deterministic") if k in options})
     try:
@@ -108,11 +110,11 @@ def _connected(options: dict[str, Any]) -> Iterator[None]:
 
 def _run(arguments: Sequence[str]) -> None:
     experiment, options = flags.parse_run(arguments)
-    from fljax.engine.hosts import is_first
-    from fljax.study.folder import default_folder
-    from fljax.study.identity import identify
+    from fljax.reports.wording import verdict
+    from fljax.runtime.hosts import is_first
+    from fljax.storage.folder import default_folder
+    from fljax.storage.identity import identify
     from fljax.study.runner import run_simulation
-    from fljax.study.summary import verdict
 
     fljax.keep_compiled_programs()
     with _connected(options):
@@ -128,9 +130,9 @@ def _run(arguments: Sequence[str]) -> None:
 
 def _sweep(arguments: Sequence[str]) -> None:
     shared, options = flags.parse_sweep(arguments)
-    from fljax.study.identity import digest
+    from fljax.reports.report import describe, list_runs
+    from fljax.storage.identity import digest
     from fljax.study.sweeps.cluster import dask_executor
-    from fljax.study.sweeps.report import describe, list_runs
 
     fljax.keep_compiled_programs()
     what = {k: v for k, v in options.items() if k not in ("dry_run", "dask", *flags.PLACE)}
@@ -143,7 +145,7 @@ def _sweep(arguments: Sequence[str]) -> None:
 
 def _report(arguments: Sequence[str]) -> None:
     folder, _ = flags.parse_folder("report", (), arguments)
-    from fljax.study.sweeps.report import describe
+    from fljax.reports.report import describe
 
     fljax.report(folder)
     print(describe(folder))
@@ -152,22 +154,37 @@ def _report(arguments: Sequence[str]) -> None:
 def _scan(arguments: Sequence[str]) -> None:
     folder, options = flags.parse_folder("scan", flags.SCAN, arguments)
     fljax.keep_compiled_programs()
-    out, model = Path(options.pop("out", folder)), options.pop("model", None)
-    found = fljax.scan(fljax.load(folder, **{"model": model} if model else {}), **options)
+    out, run = Path(options.pop("out", folder)), _load(folder, options.pop("model", None))
+    found = fljax.scan(run, **options)
     print(found)
     found.save(out)
     print(f"Triggers and class distances: {out / 'scan.png'}")
 
 
+def _export(arguments: Sequence[str]) -> None:
+    folder, options = flags.parse_folder("export", flags.EXPORT, arguments)
+    require(options.get("to"), "fljax export needs a file, as in --to=model.safetensors.")
+    run = _load(folder, options.pop("model", None))
+    run.export(**options)
+    print(f"Model: {options['to']}")
+    if scaling := run.model.scaling:
+        mean, deviation = (", ".join(f"{x:.7g}" for x in values) for values in scaling)
+        print(f"It takes (input - mean) / deviation.\nMean: {mean}\nDeviation: {deviation}")
+
+
+def _load(folder: str, model: str | None) -> "fljax.Result":
+    return fljax.load(folder, **{"model": model} if model else {})
+
+
 def _data(arguments: Sequence[str]) -> None:
     experiment, options = flags.parse_data(arguments)
-    from fljax.study.census import describe
+    from fljax.cli.data_summary import describe
 
     print(describe(experiment, **options))
 
 
 def _list(arguments: Sequence[str]) -> None:
     require(not arguments, f"fljax list takes no arguments, but got {' '.join(arguments)!r}.")
-    from fljax.study.catalog import describe
+    from fljax.cli.catalog import describe
 
     print(describe())

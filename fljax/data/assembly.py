@@ -89,7 +89,12 @@ def assemble(train: Part, test: Part | None, source: str, *, renumber: bool = Fa
     labels, names = _numbered([np.asarray(part.labels) for part in parts], renumber)
     if test is not None:
         arrays = (train.inputs, labels[0], test.inputs, labels[1])
-        return Dataset.from_arrays(arrays, source, train.clients, names)
+        dataset = Dataset.from_arrays(arrays, source, train.clients, names)
+        if dataset.owners is None or test.clients is None:
+            return dataset
+        first_rows = np.unique(dataset.owners, return_index=True)[1]
+        ids = pd.Index(np.asarray(train.clients)[first_rows])
+        return dataclasses.replace(dataset, test_owners=ids.get_indexer(test.clients))
     whole = Dataset.from_arrays((train.inputs, labels[0]) * 2, source, train.clients, names)
     places = pd.Series(whole.train.labels).groupby(whole.train.labels).cumcount().to_numpy()
     held = places % HELD_OUT == HELD_OUT - 1
@@ -102,6 +107,7 @@ def assemble(train: Part, test: Part | None, source: str, *, renumber: bool = Fa
         train=whole.train.take(~held),
         test=whole.train.take(held),
         owners=None if whole.owners is None else whole.owners[~held],
+        test_owners=None if whole.owners is None else whole.owners[held],
     )
 
 

@@ -14,7 +14,7 @@ import platformdirs
 
 from fljax.data.dataset import Dataset, Samples
 
-_VERSION = 1  # Raise it when a reader's result changes.
+_VERSION = 2  # Raise it when a reader's result changes.
 _WORTH_KEEPING = 0.5  # Seconds of reading.
 
 
@@ -38,6 +38,7 @@ def cached(name: str, state: str, read: Callable[[], Dataset], *, always: bool =
                 test=Samples(kept["x_test"], kept["y_test"]),
                 source=str(kept["source"]),
                 owners=kept.get("owners"),
+                test_owners=kept.get("test_owners"),
                 class_names=tuple(kept["class_names"].tolist()),
                 notes=tuple(kept["notes"].tolist()),
             )
@@ -57,7 +58,7 @@ def _keep(dataset: Dataset, file: Path, stamp: str) -> None:
     names = ("x_train", "y_train", "x_test", "y_test")
     arrays = dict(zip(names, (*dataset.train, *dataset.test), strict=True))
     arrays |= {name: getattr(dataset, name) for name in ("source", "class_names", "notes")}
-    arrays |= {} if dataset.owners is None else {"owners": dataset.owners}
+    arrays |= {k: v for k in ("owners", "test_owners") if (v := getattr(dataset, k)) is not None}
     file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with tempfile.TemporaryDirectory(dir=file.parent) as draft:
         np.savez(Path(draft, file.name), stamp=stamp, **arrays)

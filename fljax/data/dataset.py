@@ -15,6 +15,7 @@ from fljax.values import SettingError, require
 
 MAX_CLASSES = 10_000
 MAX_BYTES = 16 * 2**30  # Of the inputs that a reader holds.
+_BLOCK_VALUES = 2**16
 
 
 class Samples(NamedTuple):
@@ -25,6 +26,21 @@ class Samples(NamedTuple):
 
     def take(self, rows: Any) -> "Samples":
         return Samples(self.inputs[rows], self.labels[rows])
+
+
+class Scaling(NamedTuple):
+    """The mean and the deviation of each channel or feature."""
+
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    @classmethod
+    def of(cls, *arrays: Any) -> "Scaling":
+        return cls(*(tuple(np.asarray(x, np.float32).tolist()) for x in arrays))
+
+    def apply(self, inputs: jax.Array) -> jax.Array:
+        mean, deviation = np.array(self, np.float32)
+        return (inputs - mean) / deviation
 
 
 def as_inputs(stored: Any) -> jax.Array:
@@ -42,6 +58,7 @@ class Dataset:
     owners: np.ndarray | None = None  # The client of each training sample, from 0, if it is known.
     class_names: tuple[str, ...] = ()  # What the labels were, if they had to be numbered.
     notes: tuple[str, ...] = ()  # What looked wrong in the files, but may be meant.
+    test_owners: np.ndarray | None = None  # As `owners`; −1 for a client that does not train.
 
     @classmethod
     def from_arrays(
@@ -77,6 +94,19 @@ class Dataset:
     def num_clients(self) -> int:
         """That the data itself has."""
         return 0 if self.owners is None else int(self.owners.max()) + 1
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        """The training set's statistics. What never varies gets the deviation 1."""
+        rows = self.train.inputs.reshape(-1, self.input_shape[-1])
+        # From the first row, so that a large offset does not swamp the variance.
+        origin, sums = rows[0].astype(float), np.zeros((2, rows.shape[1]))
+        for block in np.array_split(rows, min(rows.size // _BLOCK_VALUES + 1, len(rows))):
+            offsets, ones = block - origin, np.ones(len(block))
+            sums += ones @ offsets, ones @ np.square(offsets)
+        (shift, square), unit = sums / len(rows), 255 if rows.dtype == np.uint8 else 1
+        deviation = np.sqrt(np.maximum(square - shift**2, 0)) / unit
+        return Scaling.of((origin + shift) / unit, np.where(deviation > 0, deviation, 1))
 
     @functools.cached_property
     def digest(self) -> str:

@@ -1,6 +1,7 @@
 """Divides training samples among clients. No sample is used twice."""
 
 import abc
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ ROOT_PER_CLASS = 10
 
 class Partition(Component, abc.ABC, kind="partition"):
     """A way to give each training sample to one client."""
+
+    follows_data: ClassVar[bool] = False  # Whether its clients are those that the data names.
 
     @abc.abstractmethod
     def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
@@ -74,6 +77,8 @@ class Shards(Partition, name="shards"):
 
 class Natural(Partition, name="natural"):
     """The clients that the data has, such as FEMNIST's writers. It sets the number of clients."""
+
+    follows_data = True
 
     def owners(self, rng: np.random.Generator, labels: np.ndarray, num_clients: int) -> np.ndarray:
         raise SettingError("The partition natural needs the data's clients, not only its labels.")

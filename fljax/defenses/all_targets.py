@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import optax
 
 from fljax.components import Setup
-from fljax.defenses.base import Defense, Server, check_can_invert
+from fljax.defenses.base import Defense, check_can_invert
 from fljax.inversion import Inversion, Sensitivity
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.models import Model, Params, Weights
+from fljax.server import Server
 from fljax.training import Client, Recipe
 from fljax.values import BatchSize, Count, Index, NonNegative, Positive, Share
 
@@ -82,7 +83,9 @@ class AllTargets(Defense, name="all_targets"):
         return state._replace(maps=server.split(search, shared, rows))
 
     def repair(self, key: jax.Array, state: AllTargetsState, server: Server) -> tuple[Weights, Any]:
-        sgd = optax.sgd(self.repair_lr, _MOMENTUM)
+        sgd = optax.sgd(
+            self.repair_lr * (server.recipe.lr_factor if server.recipe else 1), _MOMENTUM
+        )
         optimizer = optax.chain(optax.clip_by_global_norm(_MAX_GRAD_NORM), sgd)
         radii = (min(_LEAST_RADIUS, self.radius), self.radius)
 

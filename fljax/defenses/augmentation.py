@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense
-from fljax.inversion.trigger import squares
 from fljax.models import Params
 from fljax.training import Batch, Client, cross_entropy
 from fljax.training.local import shuffled
+from fljax.trigger import squares
 from fljax.values import Index, Positive
 
 

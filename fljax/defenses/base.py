@@ -1,50 +1,24 @@
 """The protocol of a defence."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 
 from fljax.components import Setup
-from fljax.data import Samples
-from fljax.inversion import Goals, Inversion, Inverter, Method, Search
-from fljax.models import Model, Weights
+from fljax.inversion import Inversion
+from fljax.models import Weights
+from fljax.server import Server
 from fljax.training import Trainer
 from fljax.values import require
 
 
-@dataclasses.dataclass(frozen=True)
-class Server:
-    """All that a defence sees on the server: never a single update, nor anything of the attack."""
-
-    model: Model
-    weights: Weights  # The global model.
-    root: Samples  # A few clean samples of each class, which no client holds.
-    split: Callable[..., Any]  # `Placement.split`, which divides rows among the devices.
-
-    def predict(self, inputs: jax.Array) -> jax.Array:
-        """The global model's logits."""
-        return self.model.logits(self.weights, inputs)
-
-    def invert(
-        self, key: jax.Array, method: Method, inverter: Inverter, goals: Goals, start: Search
-    ) -> tuple[Inversion, Search]:
-        """Inverts triggers on the root set, with the goals divided among the devices."""
-
-        def invert_share(shared: Any, share: Any) -> tuple[Inversion, Search]:
-            (method, findings, inverter, weights, images), (keys, goals, start) = shared, share
-            objective = method.objective(self.model, weights, findings)
-            return inverter.invert(keys, objective, images, goals, start)
-
-        findings = method.examine(key, self.model, self.weights, self.root)
-        rows = (jax.random.split(key, len(goals.targets)), goals, start)
-        shared = (method, findings, inverter, self.weights, self.root.inputs)
-        return self.split(invert_share, shared, rows)
-
-
 class Defense(Trainer, kind="defense"):
     """A defence. The hooks of `Trainer` run on honest clients, and get a `Client`."""
+
+    @property
+    def has_own_loop(self) -> bool:
+        """Whether `train` applies `client.hooks` itself, and never calls `super().train`."""
+        return False
 
     def suited_to(self, setup: Setup) -> Self:
         """Fills in the settings that depend on the inputs' shape or the population."""

@@ -68,6 +68,7 @@ class FLIP(Defense, name="flip"):
     corner_start: bool | None = None  # Whether fresh masks start on the top-left corner.
     quirks: bool | None = None  # The released code's units, first pair, starts and coupling.
 
+    has_own_loop = True
     _coach: ClassVar[type[FlipCoach]] = FlipCoach
 
     def suited_to(self, setup: Setup) -> Self:

@@ -4,6 +4,7 @@ FLIP and Lin et al. share this loop. They differ in their `Coach`, which says wh
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -21,6 +22,7 @@ from fljax.training.local import Descent, Learner, over_batches
 
 _SECOND_COST = 1e-2
 MAX_BATCHES = 110
+_OF_THE_EXPERIMENT = ("proximal", "lr_factor", "correct")
 _ADAM = Optimizer(optax.adam, (("b1", 0.5), ("b2", 0.9)))
 
 
@@ -97,8 +99,10 @@ class Hardening:
         recipe = Recipe(
             self.epochs, self.lr, None, 0.0, self.batch_size, _ADAM, inference_mode=self.frozen_norm
         )
-        recipe = dataclasses.replace(recipe, proximal=client.recipe.proximal)
-        descent = Descent(client.model, client.weights, recipe)
+        common = {name: getattr(client.recipe, name) for name in _OF_THE_EXPERIMENT}
+        recipe, hooks = dataclasses.replace(recipe, **common), client.hooks
+        loss = functools.partial(hooks.loss, client.model)
+        descent = Descent(client.model, client.weights, recipe, loss, hooks.needs_features)
         findings = findings_of(self.inverter, client)
 
         def harden(step: Step, key: jax.Array, batch: Batch, carry: tuple[Learner, Any]) -> Any:
@@ -112,7 +116,9 @@ class Hardening:
             memory = coach.review(task, Outcome(found, used, learner.weights), memory)
 
             batch = _stamped(keys[3], batch, task.stampable, used * task.stamps, found.trigger)
-            trained = descent.step(keys[4], step.epoch, batch, learner)
+            batch = hooks.batch(jax.random.fold_in(key, len(keys)), batch)
+            (params, buffers), moments = descent.step(keys[4], step.epoch, batch, learner)
+            trained = Learner(Weights(hooks.after_local_step(step, params), buffers), moments)
             if not self.idle_steps:
                 trained = optax.tree.where(used, trained, learner)
             return trained, memory

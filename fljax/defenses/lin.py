@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fljax.components import Setup
-from fljax.defenses.base import Defense, Server, check_can_invert
+from fljax.defenses.base import Defense, check_can_invert
 from fljax.defenses.hardening import Hardening, Outcome, Task, findings_of
 from fljax.inversion import (
     Inversion,
@@ -25,6 +25,7 @@ from fljax.inversion import (
 from fljax.inversion.inverter import FIRST_COST
 from fljax.kernels.rows import put, select
 from fljax.models import Weights
+from fljax.server import Server
 from fljax.training import Batch, Client, Recipe
 from fljax.training.local import shuffled
 from fljax.values import BatchSize, Count, Index, Portion, Positive, Share, require
@@ -87,6 +88,10 @@ class Lin(Defense, name="lin"):
     short_steps: Count = 50
     score: Literal["per_pixel", "loss_change"] | None = None  # By which the server picks its pair.
 
+    @property
+    def has_own_loop(self) -> bool:
+        return self.variant == "per_batch"
+
     def suited_to(self, setup: Setup) -> Self:
         defaults = _CALIBRATED if self.variant == "calibrated" else _LITERAL
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
@@ -126,7 +131,7 @@ class Lin(Defense, name="lin"):
 
     def train(self, client: Client) -> tuple[Weights, Any]:
         pair = self.choose_pair(client.stream(0), client.message, client.model.num_classes)
-        if self.variant == "per_batch":
+        if self.has_own_loop:
             coach = _PairCoach(client, self._hardening, pair)
             return self._hardening.visit(client, coach, coach.arrive())[0], client.state
 

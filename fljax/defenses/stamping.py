@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from fljax.components import Setup
-from fljax.defenses.base import Defense, Server, check_can_invert
+from fljax.defenses.base import Defense, check_can_invert
 from fljax.inversion import Inversion, Inverter, Method, NeuralCleanse, Search, Trigger, universal
-from fljax.inversion.trigger import squares
 from fljax.kernels.rows import join, select, take
 from fljax.models import Params, Weights
+from fljax.server import Server
 from fljax.training import Batch, Client
+from fljax.trigger import squares
 from fljax.values import Count, Index, NonNegative, Positive, Share
 
 

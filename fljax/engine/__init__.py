@@ -1,1 +1,1 @@
-"""The experiment, the compiled round, and its placement on devices."""
+"""The experiment, the compiled round, and evaluation."""

@@ -24,6 +24,7 @@ from fljax.values import (
 
 _Clients = Annotated[int, Bounds(1, 10**6, "a whole number from 1 to 1,000,000")]
 _Fraction = Annotated[float, Bounds(0, math.nextafter(1, 0), "a share below 1")]
+_Chance = Annotated[float, Bounds(0, math.nextafter(1, 0), "a chance from 0 to below 1")]
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -43,30 +44,40 @@ class Experiment:
     label: str = _setting("", "A table's column of labels. Default: label, or else the first.")
     client_column: str = _setting("", "A table's column of client ids, for --partition=natural.")
     model: Any = _setting(
-        None, "A name or a linen module. Default: cnn, resnet18 or mlp, by the data."
+        None, "A name, or a module of linen or NNX. Default: cnn, resnet18 or mlp, by the data."
     )
     partition: Any = _setting(
         "dirichlet", "How clients divide the data: dirichlet, iid, shards or natural."
     )
     clients: _Clients = _setting(20, "Clients in all. Empty ones are never drawn.")
     clients_per_round: Count = _setting(10, "Clients drawn in each round.")
+    dropout: _Chance = _setting(0.0, "The chance that a drawn client sends nothing.")
     rounds: Count = _setting(30, "Rounds with the attack and the defence.")
     pretrain_rounds: Index = _setting(0, "Rounds of clean FedAvg at server rate 1 before those.")
     init_from: Any = _setting(
-        "", "The folder of an earlier run, whose last model is the first here."
+        "", "The first model: an earlier run's folder, or an npz, msgpack or safetensors file."
     )
     frozen: tuple[str, ...] = _setting(
         (), "Patterns of the parameters that nobody changes, as Conv*,Dense_0/bias."
     )
+    augment: Any = _setting("none", "Changes every training batch: none, or crop_flip(padding=4).")
+    normalize: bool | None = _setting(
+        None, "Standardises each channel or feature. Default: False for images, True for tables."
+    )
     local_epochs: Count = _setting(1, "Passes of an honest client over its data.")
     batch_size: BatchSize = _setting(64, "Samples in a local step.")
     client_lr: Positive = _setting(0.05, "An honest client's learning rate.")
+    lr_schedule: Any = _setting(
+        "constant", "Multiplies all local rates: exponential(rate), steps(at, factor) or cosine."
+    )
     momentum: Share = _setting(0.9, "An honest client's momentum, if its optimizer is sgd.")
     weight_decay: NonNegative = _setting(5e-4, "Times the weights, added to the local gradient.")
     proximal: NonNegative = _setting(0.0, "FedProx's mu: the pull towards the global model.")
     client_optimizer: Any = _setting("sgd", "An optax optimizer, such as adam(b1=0.8).")
     server_optimizer: Any = _setting("sgd", "An optax optimizer; its gradient is -aggregate.")
     server_lr: Positive = _setting(1.0, "The server's learning rate.")
+    server_lr_schedule: Any = _setting("constant", "As lr_schedule, for the server's rate.")
+    algorithm: Any = _setting("plain", "The federated optimiser: plain, or your own.")
     weighting: Literal["uniform", "samples"] = _setting(
         "uniform", "Of updates: uniform or samples."
     )
@@ -130,6 +141,8 @@ def read_value(name: str, text: str) -> Any:
     hint = field_hints(Experiment)[name]
     if hint == tuple[str, ...]:
         return tuple(filter(None, map(str.strip, text.split(","))))
+    if mentions(hint, bool):
+        return {"true": True, "false": False}.get(text.strip().lower(), text)
     return read_number(text) if mentions(hint, (int, float)) else text
 
 

@@ -1,7 +1,7 @@
 """Who holds which samples, and who attacks."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from fljax.data.partitions import draw_root_set
 from fljax.engine.experiment import Experiment
 from fljax.engine.randomness import Purpose, generator_for
 from fljax.training import ClientData
+from fljax.training.augment import Augment, NoAugment
 from fljax.values import require
 
 
@@ -21,6 +22,26 @@ def with_population(experiment: Experiment, dataset: Dataset, partition: Partiti
     experiment = dataclasses.replace(experiment, clients=count)
     experiment.check_population()
     return experiment
+
+
+class Split(NamedTuple):
+    """Who holds which samples, as indices into the training set."""
+
+    rows: np.ndarray  # Those of all clients, one client after another.
+    sizes: np.ndarray  # [clients].
+    root: np.ndarray  # The server's.
+    attackers: np.ndarray  # The ids of the clients that the adversary controls, by rank.
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The client of each training sample, or −1 in the root set."""
+        owners = np.full(len(self.rows) + len(self.root), -1)
+        owners[self.rows] = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        return owners
+
+    def of(self, client: int) -> np.ndarray:
+        """The rows of one client."""
+        return self.rows[self.sizes[:client].sum() :][: self.sizes[client]]
 
 
 @jax.tree_util.register_dataclass
@@ -77,8 +98,13 @@ class Federation:
             capacity=1 << (roomy - 1).bit_length(),
         )
 
-    def client_data(self, client: Any) -> ClientData:
+    def split(self) -> Split:
+        """On the host."""
+        root = np.delete(np.arange(len(self.store.labels)), self.rows)
+        return Split(self.rows, self.sizes, root, self.attackers)
+
+    def client_data(self, client: Any, augment: Augment = NoAugment()) -> ClientData:  # noqa: B008
         """One client's samples. Its padding repeats its own last row."""
         size = self.sizes[client]
         places = self.starts[client] + jnp.minimum(jnp.arange(self.capacity), size - 1)
-        return ClientData(self.store, self.rows[places], size)
+        return ClientData(self.store, self.rows[places], size, augment)

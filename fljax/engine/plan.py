@@ -7,15 +7,18 @@ from typing import Any, Self
 import jax
 
 from fljax.aggregators import Aggregator, FedAvg, streaming
+from fljax.algorithms import Algorithm, Plain
 from fljax.attacks import Attack, NoAttack
-from fljax.components import Setup
+from fljax.components import Component, Setup
 from fljax.data import Dataset, Samples
 from fljax.defenses import Defense, NoDefense
 from fljax.engine.experiment import Experiment
-from fljax.engine.placement import Placement
+from fljax.engine.kinds import KINDS
 from fljax.engine.schedules import Random, Schedule
 from fljax.models import Model
-from fljax.training import Optimizer, Recipe
+from fljax.runtime.placement import Placement
+from fljax.training import Augment, Optimizer, Recipe
+from fljax.training.rates import RateSchedule
 from fljax.values import SettingError, require
 
 
@@ -31,9 +34,16 @@ class Plan:
     attack: Attack
     defense: Defense
     aggregator: Aggregator
+    algorithm: Algorithm
     schedule: Schedule
+    augment: Augment
     recipe: Recipe
+    lr_schedule: RateSchedule
     server_lr: Any
+    server_lr_schedule: RateSchedule
+    rounds_before: Any  # Those of pre-training, which the rates' schedules count too.
+    dropout: Any  # None if nobody drops out.
+    keeps_updates: bool = _static()
     server_optimizer: Optimizer = _static()
     weighting: str = _static()
     model: Model = _static()
@@ -42,12 +52,23 @@ class Plan:
 
     @classmethod
     def build(
-        cls, experiment: Experiment, dataset: Dataset, root_size: int, placement: Placement
+        cls,
+        experiment: Experiment,
+        dataset: Dataset,
+        root_size: int,
+        placement: Placement,
+        *,
+        keeps_updates: bool = False,
     ) -> Self:
         """Resolves the components, and refuses what cannot work before anything is compiled."""
         e = experiment
         model = Model.resolve(e.model, dataset.input_shape, dataset.num_classes, e.precision)
-        model = model.freezing(e.frozen)
+        normalize = model.task.is_normalized if e.normalize is None else e.normalize
+        model = model.freezing(e.frozen).normalizing(dataset.scaling if normalize else None)
+        rates, server_rates = (
+            RateSchedule.resolve(given).for_rounds(e.pretrain_rounds + e.rounds)
+            for given in (e.lr_schedule, e.server_lr_schedule)
+        )
         default_schedule = "continuous" if isinstance(e.attackers, int) else "random"
         schedule = Schedule.resolve(default_schedule if e.schedule is None else e.schedule)
         at_once = schedule.at_once(e.num_attackers, e.clients, e.clients_per_round)
@@ -65,7 +86,9 @@ class Plan:
             attack=Attack.resolve(e.attack).suited_to(dataset.train).for_attackers(e.num_attackers),
             defense=Defense.resolve(e.defense).suited_to(setup),
             aggregator=Aggregator.resolve(e.aggregator).expecting(at_once, e.clients_per_round),
+            algorithm=Algorithm.resolve(e.algorithm),
             schedule=schedule,
+            augment=Augment.resolve(e.augment),
             recipe=Recipe(
                 e.local_epochs,
                 e.client_lr,
@@ -75,7 +98,12 @@ class Plan:
                 optimizer,
                 proximal=e.proximal or None,
             ),
+            lr_schedule=rates,
             server_lr=e.server_lr,
+            server_lr_schedule=server_rates,
+            rounds_before=e.pretrain_rounds,
+            dropout=e.dropout or None,
+            keeps_updates=keeps_updates,
             server_optimizer=Optimizer.resolve(e.server_optimizer),
             weighting=e.weighting,
             model=model,
@@ -94,7 +122,23 @@ class Plan:
     @property
     def streams(self) -> bool:
         """Whether updates are added up as they are made, because nobody needs to see them all."""
-        return streaming.radius_of(self.aggregator) is not None and not self.attack.crafts
+        are_seen = self.attack.crafts or self.keeps_updates
+        return streaming.radius_of(self.aggregator) is not None and not are_seen
+
+    def after(self, done: jax.Array) -> Self:
+        """Inside a program, with the rates of the round that follows `done` others."""
+        done, shorter = self.rounds_before + done, self.placement.short_batches
+        factor = self.lr_schedule.factor(done)
+        return dataclasses.replace(
+            self,
+            recipe=dataclasses.replace(self.recipe, lr_factor=factor, shorter=shorter),
+            server_lr=self.server_lr * self.server_lr_schedule.factor(done),
+        )
+
+    def components(self) -> dict[str, Any]:
+        """The object behind each field of the experiment that names one, but for the partition."""
+        own = {name: getattr(self, name) for name in KINDS if hasattr(self, name)}
+        return {"model": self.model, "client_optimizer": self.recipe.optimizer, **own}
 
     def pretraining(self) -> Self:
         """The same clients under clean FedAvg at server rate 1, drawn uniformly."""
@@ -103,20 +147,25 @@ class Plan:
             attack=NoAttack(),
             defense=NoDefense(),
             aggregator=FedAvg(),
+            algorithm=Plain(),
             schedule=Random(),
+            rounds_before=0,
+            keeps_updates=False,
             server_lr=1.0,
             server_optimizer=Optimizer(),
         )
 
     def _check_components(self, test: Samples) -> None:
         try:
-            for component in (self.attack, self.defense, self.aggregator, self.schedule):
-                component.check(self.setup)
+            for component in self.components().values():
+                if isinstance(component, Component):
+                    component.check(self.setup)
             self.attack.check_test_set(test)
         except ValueError as error:  # A user's plug-in raises the plain kind.
             raise SettingError(str(error)) from None
         require(
-            self.setup.root_size or not self.aggregator.needs_root,
+            self.setup.root_size
+            or not (self.aggregator.needs_root or self.aggregator.needs_server),
             "The aggregator needs a root set, for which a class must have 5 training samples.",
         )
 

@@ -27,6 +27,9 @@ class Purpose(enum.IntEnum):
     DEFENSE = 14
     BEFORE_ROUND = 15
     REPAIR = 16
+    DROPOUT = 17
+    BEGIN_ROUND = 18
+    OBSERVE = 19
 
 
 def key_for(key: jax.Array, purpose: Purpose, number: Any = 0) -> jax.Array:

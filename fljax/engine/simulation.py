@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,29 +12,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax import data, fingerprint
+from fljax import archive, data, fingerprint
 from fljax.arrays import in_float32
-from fljax.attacks import NoAttack
 from fljax.data import Partition, Samples
-from fljax.engine import archive, gallery, hosts, memory, origin, plugins
-from fljax.engine.dispatch import Dispatcher, Played, Snapshot
-from fljax.engine.execution import Execution
+from fljax.engine import breakdown, first_model, plugin_fingerprints, trigger_pictures, workload
+from fljax.engine.evaluation import Scores, score
 from fljax.engine.experiment import Experiment, source_of, write_value
-from fljax.engine.federation import Federation, with_population
+from fljax.engine.federation import Federation, Split, with_population
 from fljax.engine.plan import Plan
+from fljax.engine.programs import Played, Rounds, Snapshot
 from fljax.engine.randomness import Purpose, key_for
-from fljax.engine.scoring import Scores, score
 from fljax.engine.state import State, initial_state
 from fljax.fingerprint import Fingerprint
 from fljax.models import Model, Weights
+from fljax.runtime import hosts
+from fljax.runtime.options import Options
+from fljax.runtime.placement import Placement
 from fljax.values import Count, conform, require
 
 Metrics = dict[str, Any]
 
 
 _RATES = ("accuracy", "attack_success", "rejected")
-_RATES_BY_CLASS = ("recall", "precision", "attack_success")
-_LARGE_FEATURE = 30
+_IN_PRETRAINING = ("client_optimizer", "augment")
 
 
 class Pretrained(NamedTuple):
@@ -60,6 +59,7 @@ class Simulation:
         rounds_per_dispatch: The most rounds that `steps` runs without a wait on the host; by
             default 1 on a CPU, and up to 32 on a GPU.
         deterministic: Makes a GPU repeat its results exactly, as a CPU always does.
+        keep_updates: Every so many rounds, the metrics also have `updates`, the `[n, d]` as sent.
         dataset: The experiment's data, if it is loaded already.
     """
 
@@ -72,25 +72,30 @@ class Simulation:
         chunk_size: int | None = None,
         rounds_per_dispatch: int | None = None,
         deterministic: bool = False,
+        keep_updates: int | None = None,
         dataset: data.Dataset | None = None,
     ) -> None:
         with hosts.together():
             require(
                 isinstance(experiment, Experiment), f"Expected an Experiment, not {experiment!r}."
             )
-            self.execution = Execution(devices, chunk_size, rounds_per_dispatch, deterministic)
+            self.options = Options(
+                devices, chunk_size, rounds_per_dispatch, deterministic, keep_updates
+            )
             self.partition = Partition.resolve(experiment.partition)
             self.dataset = dataset or data.load(*source_of(vars(experiment)))
-            _warn_of_large_features(self.dataset.test.inputs)
+            if first := first_model.FirstModel.find(experiment.init_from):
+                normalize = first.normalize(experiment.normalize)
+                experiment = dataclasses.replace(experiment, normalize=normalize)
             self.experiment = with_population(experiment, self.dataset, self.partition)
             self._federation = Federation.build(self.dataset, self.partition, self.experiment)
             self.client_sizes: np.ndarray = self._federation.sizes
-            placement = self.execution.start(most=experiment.clients_per_round)
+            placement = self.options.start(most=experiment.clients_per_round)
             root_size = len(self._federation.root.labels)
-            self.plan = self._fitted(
-                Plan.build(self.experiment, self.dataset, root_size, placement)
-            )
-            self.first_weights = origin.weights(experiment.init_from, self.plan.model)
+            given = (self.experiment, self.dataset, root_size, placement)
+            plan = Plan.build(*given, keeps_updates=bool(keep_updates))
+            self.plan = dataclasses.replace(plan, placement=self._fitted(plan))
+            self.first_weights = first.weights(plan.model) if first else None
 
     @functools.cached_property
     def federation(self) -> Federation:
@@ -102,13 +107,13 @@ class Simulation:
     def fingerprints(self) -> dict[str, Fingerprint]:
         """What your plug-ins compute, by field. A compiled program is reused only if equal."""
         with hosts.together():
-            return plugins.fingerprints(self.plan, self._federation)
+            return plugin_fingerprints.fingerprints(self.plan, self._federation)
 
     @in_float32
     def require_unchanged(self) -> None:
         """Refuses plug-ins that no longer compute what `fingerprints` says."""
         model = self.plan.model
-        now = plugins.fingerprints(self.plan, self._federation)
+        now = plugin_fingerprints.fingerprints(self.plan, self._federation)
         now |= {"model": model.traced()} if model.fingerprint else {}
         changed = [name for name in now if now[name].digest != self.fingerprints[name].digest]
         if changed:
@@ -119,10 +124,10 @@ class Simulation:
             "did not edit it or its files, it draws random numbers without its key.",
         )
 
-    @property
-    def split(self) -> tuple[np.ndarray, np.ndarray]:
-        """The training rows of the clients, one client after another, and how many each has."""
-        return self._federation.rows, self._federation.sizes
+    @functools.cached_property
+    def split(self) -> Split:
+        """Which training samples each client holds, and who attacks."""
+        return self._federation.split()
 
     @property
     def starts_trained(self) -> bool:
@@ -149,13 +154,13 @@ class Simulation:
         if start.round == self.experiment.pretrain_rounds:
             return
         clean = self.plan.pretraining()
-        with self._as_it_is_now("client_optimizer"):
+        with self._as_it_is_now(*_IN_PRETRAINING):
             state = initial_state(clean, self.federation, key, self._place(start.weights))
         state = dataclasses.replace(state, round=self._place(np.int32(start.round)))
-        dispatcher, done = Dispatcher(clean, self.federation), start.round
+        rounds, done = Rounds(clean, self.federation), start.round
         while done < self.experiment.pretrain_rounds:
-            with self._as_it_is_now("client_optimizer"):
-                state, played = dispatcher.run(state, self.experiment.pretrain_rounds - done)
+            with self._as_it_is_now(*_IN_PRETRAINING):
+                state, played = rounds.play(state, self.experiment.pretrain_rounds - done)
             done = played[-1].number
             if played[-1].record.diverged:
                 raise DivergedInPretraining(f"Pre-training diverged in its round {done}.")
@@ -196,7 +201,7 @@ class Simulation:
         most = conform(most, Count, "most")
         state = state if donate else jax.tree.map(jnp.copy, state)
         with self._as_it_is_now():
-            state, played = self._dispatcher.run(state, most)
+            state, played = self._rounds.play(state, most)
         due = [self._is_due(number) and not record.diverged for number, record, *_ in played]
         scores = [self._score(p.snapshot) if d else None for p, d in zip(played, due, strict=True)]
         rows = []
@@ -217,39 +222,29 @@ class Simulation:
         return self._named(jax.device_get(self._score(Snapshot.of(self.plan, state))))
 
     @in_float32
-    def by_class(self, state: State) -> dict[str, np.ndarray]:
-        """The columns of `classes.csv` for the global model."""
-        tallies = jax.device_get(self._score(Snapshot.of(self.plan, state))).by_class
-        samples = tallies["recall"].total
-        with np.errstate(invalid="ignore"):
-            rates = {name: np.divide(*tallies[name]) for name in _RATES_BY_CLASS}
-        return {"class": np.arange(len(samples)), "samples": samples, **rates}
+    def breakdown(self, state: State) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """The columns of `classes.csv` and of `client_accuracy.csv`, for the global model."""
+        scores = jax.device_get(self._score(Snapshot.of(self.plan, state)))
+        owners = self.dataset.test_owners if self.partition.follows_data else None
+        by_client = breakdown.by_client(scores, self.dataset, self.split, owners)
+        return breakdown.by_class(scores), by_client
 
     @in_float32
     def pictures(self, state: State) -> dict[str, np.ndarray]:
         """The arrays of `triggers.npz`."""
         with self._as_it_is_now("attack", "defense"):
-            return gallery.pictures(self.plan, state)
+            return trigger_pictures.pictures(self.plan, state, self.dataset.test.inputs[0])
 
     def components(self) -> dict[str, Any]:
         """The object behind each field of the experiment that names a component."""
-        plan = self.plan
-        return {
-            "model": plan.model,
-            "partition": self.partition,
-            "client_optimizer": plan.recipe.optimizer,
-            "server_optimizer": plan.server_optimizer,
-            "attack": plan.attack,
-            "schedule": plan.schedule,
-            "aggregator": plan.aggregator,
-            "defense": plan.defense,
-        }
+        return self.plan.components() | {"partition": self.partition}
 
     def settings(self) -> dict[str, Any]:
         """Every field of the experiment, with components spelt in full."""
         spelt = {name: component.spell() for name, component in self.components().items()}
-        spelt["init_from"] = origin.spell(self.experiment.init_from)
-        return vars(self.experiment) | spelt | {"data": self.dataset.source}
+        spelt["init_from"] = first_model.spell(self.experiment.init_from)
+        found = {"data": self.dataset.source, "normalize": self.plan.model.scaling is not None}
+        return vars(self.experiment) | spelt | found
 
     def flags(self) -> dict[str, str]:
         """`settings`, as the text of flags."""
@@ -260,12 +255,11 @@ class Simulation:
         return self._place(self.dataset.test)
 
     @functools.cached_property
-    def _dispatcher(self) -> Dispatcher:
-        return Dispatcher(self.plan, self.federation)
+    def _rounds(self) -> Rounds:
+        return Rounds(self.plan, self.federation)
 
-    def _fitted(self, plan: Plan) -> Plan:
-        memory.require_fit(plan, self.dataset)
-        return self.execution.suited_to(plan, self.dataset)
+    def _fitted(self, plan: Plan) -> Placement:
+        return self.options.fitted(plan.placement, workload.measure(plan, self.dataset))
 
     def _is_due(self, number: int) -> bool:
         return number % self.experiment.eval_every == 0 or number == self.experiment.rounds
@@ -274,8 +268,8 @@ class Simulation:
         plan, experiment = self.plan, self.experiment
         thresholds = np.array([experiment.threshold, *experiment.extra_thresholds], np.float32)
         # All attacks without a backdoor share one program.
-        attack = (plan.attack if plan.attack.has_backdoor else NoAttack(), snapshot.attack)
-        given = (snapshot.weights, attack, self._test, thresholds)
+        backdoors = plan.attack.backdoors(snapshot.attack) if plan.attack.has_backdoor else []
+        given = (snapshot.weights, backdoors, self._test, thresholds)
         with self._as_it_is_now("attack" if plan.attack.has_backdoor else "model"):
             return score(plan.model, plan.placement, *given)
 
@@ -289,10 +283,12 @@ class Simulation:
         return dict(zip(names, values, strict=True))
 
     def _row(self, played: Played, measured: Scores | None) -> Metrics:
-        roster, numbers, diverged = played.record
+        roster, numbers, diverged, updates = played.record
         if measured and not math.isfinite(measured.loss):
             measured, diverged = None, True
         scores = self._named(measured)
+        every = self.options.keep_updates
+        is_kept = every and played.number % every == 0
         return {
             "round": played.number,
             **{name: scores.pop(name) for name in ("accuracy", "attack_success", "loss")},
@@ -301,7 +297,8 @@ class Simulation:
             **scores,
             **{name: value.item() for name, value in numbers.items()},
             "diverged": bool(diverged),
-            "clients": roster._asdict(),
+            "clients": {k: v for k, v in roster._asdict().items() if v is not None},
+            **({"updates": np.asarray(updates)} if is_kept else {}),
         }
 
     @in_float32
@@ -321,15 +318,6 @@ class Simulation:
     @in_float32
     def _place(self, tree: Any) -> Any:
         return self.plan.placement.put(tree)
-
-
-def _warn_of_large_features(inputs: np.ndarray) -> None:
-    if inputs.ndim == 2 and (largest := np.abs(inputs).mean(axis=0).max()) > _LARGE_FEATURE:
-        warnings.warn(
-            f"A feature of the table is {largest:.3g} in size on average, and is used as it is. "
-            "Training may fail unless the file or the model scales the columns to about 1.",
-            stacklevel=1,
-        )
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -1,17 +1,18 @@
 """Everything that changes during a run."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fljax.data import Samples, as_inputs
-from fljax.defenses import Server
 from fljax.engine.federation import Federation
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose, key_for
 from fljax.models import Params, Weights
+from fljax.server import Server
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +28,9 @@ class State:
     aggregator: Any
     defense: Any
     clients: Any  # The defence's state of every client, stacked by id.
+    attackers: Any = ()  # The attack's state of every attacker, stacked by rank.
+    algorithm: Any = ()
+    algorithm_clients: Any = ()  # Stacked by id.
 
     @property
     def params(self) -> Params:
@@ -37,10 +41,12 @@ class State:
         return key_for(self.key, purpose, self.round + 1)
 
 
-def server_view(plan: Plan, federation: Federation, weights: Weights) -> Server:
-    """What the defence may see on the server."""
+def server_view(plan: Plan, federation: Federation, weights: Weights, number: Any) -> Server:
+    """What rules and defences may see on the server, in the round with this number."""
     root = Samples(as_inputs(federation.root.inputs), federation.root.labels)
-    return Server(plan.model, weights, root, plan.placement.split)
+    return Server(
+        plan.model, weights, root, plan.placement.split, plan.recipe, plan.augment, number
+    )
 
 
 def settled(plan: Plan, state: State) -> State:
@@ -56,7 +62,11 @@ def settled(plan: Plan, state: State) -> State:
 @jax.jit
 def initial_state(plan: Plan, federation: Federation, key: jax.Array, weights: Weights) -> State:
     """The state before round 1."""
-    setup, server = plan.setup, server_view(plan, federation, weights)
+    setup, server = plan.setup, server_view(plan.after(jnp.int32(0)), federation, weights, 0)
+
+    def stacked(init: Callable[[Any], Any], given: Any, count: int) -> Any:
+        return jax.vmap(lambda: init(given), axis_size=count)()
+
     state = State(
         round=jnp.zeros((), jnp.int32),
         key=key,
@@ -65,6 +75,9 @@ def initial_state(plan: Plan, federation: Federation, key: jax.Array, weights: W
         attack=plan.attack.init(key_for(key, Purpose.ATTACK), setup),
         aggregator=plan.aggregator.init(setup),
         defense=plan.defense.init_server(key_for(key, Purpose.DEFENSE), server),
-        clients=jax.vmap(lambda: plan.defense.init_client(setup), axis_size=setup.num_clients)(),
+        clients=stacked(plan.defense.init_client, setup, setup.num_clients),
+        attackers=stacked(plan.attack.init_attacker, setup, max(len(federation.attackers), 1)),
+        algorithm=plan.algorithm.init_server(weights.params),
+        algorithm_clients=stacked(plan.algorithm.init_client, weights.params, setup.num_clients),
     )
     return settled(plan, state)

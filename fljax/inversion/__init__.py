@@ -6,7 +6,7 @@ from fljax.inversion.inverter import Inversion, Inverter, Search, loss_change, m
 from fljax.inversion.methods import Method, NeuralCleanse, Objective
 from fljax.inversion.sensitivity import Sensitivity
 from fljax.inversion.stimulation import ABS
-from fljax.inversion.trigger import Trigger
+from fljax.trigger import Trigger
 
 __all__ = [
     "ABS",

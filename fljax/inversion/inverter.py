@@ -15,10 +15,11 @@ import optax
 
 from fljax.inversion.goals import Goals
 from fljax.inversion.methods import Objective, Predict
-from fljax.inversion.trigger import Trigger
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import join, select
-from fljax.training.local import cross_entropy, shuffled
+from fljax.tasks import cross_entropy
+from fljax.training.local import shuffled
+from fljax.trigger import Trigger
 
 FIRST_COST = 1e-3  # Of a search that starts afresh.
 _KAPPA = 2 - 1e-7  # Keeps artanh finite at 0 and 1.

@@ -9,8 +9,8 @@ import jax
 
 from fljax.components import Component
 from fljax.data import Samples
-from fljax.inversion.trigger import Trigger
 from fljax.models import Model, Weights
+from fljax.trigger import Trigger
 
 Predict = Callable[[jax.Array], jax.Array]
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from fljax.inversion.inverter import Inversion
-from fljax.inversion.trigger import Trigger, squares
 from fljax.kernels.rows import take
+from fljax.trigger import Trigger, squares
 
 _FOCUS = 3  # Places are drawn by this power of their gain.
 _STRAY = 0.05  # The chance of any pixel of a square, which wakes units that give no gradient yet.

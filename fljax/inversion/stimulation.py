@@ -14,10 +14,10 @@ import jax.numpy as jnp
 
 from fljax.data import Samples
 from fljax.inversion.methods import Method, Objective
-from fljax.inversion.trigger import Trigger, squares
 from fljax.kernels.rows import keep, select
 from fljax.models import Model, Weights, hidden
 from fljax.training.local import shuffled
+from fljax.trigger import Trigger, squares
 from fljax.values import Count, Index, Iterations, Positive, Share
 
 _LEVELS, _REACH = 5, 8  # A channel is set to k · 8/5 of the layer's largest value, for k below 5.

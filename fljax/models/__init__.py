@@ -1,8 +1,9 @@
-"""The built-in linen models, and the adapter that runs any linen module."""
+"""The built-in models, and one way to run any module of linen or NNX."""
 
-from fljax.models.adapter import Model, Params, Weights
+from fljax.models.adapter import Params, Weights
 from fljax.models.builtin import CNN, MLP, VGG11, LeNet5, Logistic, ResNet18
 from fljax.models.layers import Hidden
+from fljax.models.model import Model
 
 __all__ = [
     "CNN",

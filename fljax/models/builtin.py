@@ -1,12 +1,17 @@
 """The models of the papers. Inputs are `[batch, ...]` in [0, 1]; outputs are logits."""
 
+import itertools
+from typing import Annotated
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from fljax.kernels.layout import batch_last, swap_leading
 from fljax.models.layers import ConvPool, Hidden, Norm, conv, dense, normalize
-from fljax.values import require
+from fljax.values import Bounds, require
+
+_Width = Annotated[int, Bounds(1, 512, "a whole number from 1 to 512")]
 
 
 def _require_images(name: str, images: jax.Array, least: int) -> None:
@@ -51,10 +56,21 @@ class LeNet5(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """The half-width ResNet-18 of DBA and FLIP."""
+    """ResNet-18 for small images: at half width, as in DBA and FLIP, unless width=64."""
 
     num_classes: int = 10
     norm: Norm = "batch"
+    width: _Width = 32  # The channels of the first stage. Each further one doubles them.
+
+    @staticmethod
+    def torch_names() -> list[str]:
+        """The usual names of its layers in PyTorch, in the order in which they run."""
+        names = ["conv1", "bn1"]
+        for stage, block in itertools.product((1, 2, 3, 4), (0, 1)):
+            shortcut = ["shortcut.0", "shortcut.1"] * (stage > 1 and block == 0)
+            parts = ["conv1", "bn1", "conv2", "bn2", *shortcut]
+            names += [f"layer{stage}.{block}.{part}" for part in parts]
+        return [*names, "linear"]
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
@@ -62,8 +78,8 @@ class ResNet18(nn.Module):
             return normalize(conv(x, features, size, stride, bias=False), self.norm, train)
 
         _require_images("resnet18", images, 8)
-        x = nn.relu(normalized_conv(images, 32, 3, 1))
-        for features in (32, 32, 64, 64, 128, 128, 256, 256):
+        x = nn.relu(normalized_conv(images, self.width, 3, 1))
+        for features in (self.width * factor for factor in (1, 1, 2, 2, 4, 4, 8, 8)):
             stride = features // x.shape[-1]
             y = nn.relu(normalized_conv(x, features, 3, stride))
             y = normalized_conv(y, features, 3, 1)

@@ -8,21 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from fljax import archive
+
 _TRIALS = 8
-
-
-def parameter_names(params: Any) -> list[str]:
-    """In the order of the leaves, as in `Dense_0/kernel`."""
-    paths = (path for path, _ in jax.tree.leaves_with_path(params))
-    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
 
 
 def without_gradient(function: Callable[[Any], jax.Array], params: Any) -> frozenset[str]:
     """The parameters that no gradient of the function reaches, as under `stop_gradient`."""
-    unreached = set(parameter_names(params))
+    unreached = set(archive.named(params))
 
     def note(_: Any, gradients: Any) -> Any:
-        pairs = zip(parameter_names(gradients), jax.tree.leaves(gradients), strict=True)
+        pairs = archive.named(gradients).items()
         unreached.difference_update(k for k, v in pairs if not isinstance(v, SymbolicZero))
         return (None,)
 

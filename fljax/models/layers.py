@@ -52,33 +52,46 @@ def train_batch_norm(
         return method(*args, **kwargs)
     given = dict(zip(("x", "use_running_average"), args, strict=False)) | kwargs
     x = given["x"]
-    mask = mask.reshape(-1, *[1] * (x.ndim - 1))
-    if not _is_ordinary(layer, given):
-        return method(*args, **{"mask": mask, **kwargs})
+    is_training = {layer.use_running_average, given.get("use_running_average")} == {False, None}
+    if not (
+        type(layer) in (nn.BatchNorm, BatchNorm) and is_training and suits_kernel(layer, given)
+    ):
+        return method(*args, **{"mask": by_sample(mask, x), **kwargs})
 
-    real = jnp.broadcast_to(mask, (*x.shape[:-1], 1)).ravel()
-    count, params = real.sum(), layer.variables["params"]
-    rows, scale, bias = (
-        value.astype(jnp.float32)
-        for value in (x.reshape(len(real), -1), params["scale"], params["bias"])
-    )
-    y, mean, variance = batch_norm(rows, real / count, scale, bias, layer.epsilon)
+    params = layer.variables["params"]
+    y, mean, variance, count = masked_batch_norm(layer, x, mask, params["scale"], params["bias"])
     variance *= count / jnp.maximum(count - 1, 1) if isinstance(layer, BatchNorm) else 1
     for name, value in (("mean", mean), ("var", variance)):
         running = layer.momentum * layer.get_variable("batch_stats", name)
         layer.put_variable("batch_stats", name, running + (1 - layer.momentum) * value)
-    return y.reshape(x.shape).astype(layer.dtype or jnp.result_type(x, params["scale"]))
+    return y
 
 
-def _is_ordinary(layer: nn.BatchNorm, given: dict[str, Any]) -> bool:
-    """Whether `batch_norm` does what this call would."""
+def by_sample(mask: jax.Array, x: jax.Array) -> jax.Array:
+    """`[batch]`, with further axes to broadcast over `x`."""
+    return mask.reshape(-1, *[1] * (x.ndim - 1))
+
+
+def masked_batch_norm(
+    layer: Any, x: jax.Array, mask: jax.Array, scale: jax.Array, bias: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """A BatchNorm's output, and the mean, the biased variance and the count of the real values."""
+    real = jnp.broadcast_to(by_sample(mask, x), (*x.shape[:-1], 1)).ravel()
+    count, dtype = real.sum(), layer.dtype or jnp.result_type(x, scale)
+    rows, scale, bias = (v.astype(jnp.float32) for v in (x.reshape(len(real), -1), scale, bias))
+    y, mean, variance = batch_norm(rows, real / count, scale, bias, layer.epsilon)
+    return y.reshape(x.shape).astype(dtype), mean, variance, count
+
+
+def suits_kernel(layer: Any, given: dict[str, Any]) -> bool:
+    """Whether `masked_batch_norm` does what this call of linen's or NNX's layer would."""
     return (
-        type(layer) in (nn.BatchNorm, BatchNorm)
-        and {layer.use_running_average, given.get("use_running_average")} == {False, None}
-        and (layer.axis, layer.axis_name, layer.use_scale, layer.use_bias) == (-1, None, True, True)
+        (layer.axis, layer.axis_name, layer.use_scale, layer.use_bias) == (-1, None, True, True)
         and given.get("mask") is None
         and given["x"].dtype in (jnp.float32, jnp.bfloat16)
-        and layer.param_dtype == (layer.dtype or jnp.float32) == jnp.float32
+        and getattr(layer, "param_dtype", jnp.float32)
+        == (layer.dtype or jnp.float32)
+        == jnp.float32
     )
 
 

@@ -1,1 +1,1 @@
-"""Running an experiment to its end, and what that writes."""
+"""Drives runs, sweeps and scans to their end."""

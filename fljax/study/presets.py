@@ -48,7 +48,7 @@ _OBLIVION: Fields = {
 _OBLIVION_BY_DATA: dict[str, Fields] = {
     "femnist": {"model": "lenet5", "partition": "natural"},
     "cifar10": {"model": "vgg11", "partition": "iid", "clients": 500},
-    "purchase": {"model": "mlp", "partition": "iid", "clients": 1000},
+    "purchase": {"model": "mlp", "partition": "iid", "clients": 1000, "normalize": False},
 }
 
 
@@ -80,6 +80,18 @@ PRESETS: dict[str, Fields] = {
         "rounds": 80,
         "server_lr": 0.3,
         "attack": "dba",
+    },
+    # The usual protocol of papers on CIFAR-10. The values are ours.
+    "cifar10_standard": {
+        "data": "cifar10",
+        "model": "resnet18",
+        "augment": "crop_flip",
+        "normalize": True,
+        "clients": 100,
+        "local_epochs": 2,
+        "lr_schedule": "exponential(0.995)",
+        "pretrain_rounds": 200,
+        "rounds": 100,
     },
     **{
         f"{paper}_{data}_{schedule}": _backdoor(paper, data, schedule)

@@ -6,19 +6,21 @@ from pathlib import Path
 
 import jax
 
-from fljax.engine import archive, hosts
+from fljax import archive
 from fljax.engine.simulation import Pretrained, Simulation
 from fljax.models import Weights
-from fljax.study import files, interruption
-from fljax.study.identity import digest, is_opaque, mark
-from fljax.study.pace import Pace
+from fljax.runtime import hosts
+from fljax.storage import files
+from fljax.storage.identity import digest, is_opaque, mark
+from fljax.study import interruption
 from fljax.study.progress import Progress
+from fljax.study.save_timer import SaveTimer
 from fljax.values import SettingError
 
 # Pre-training depends on every other setting.
 _AFTERWARDS = (
     *("attack", "attackers", "schedule", "aggregator", "defense", "server_optimizer", "server_lr"),
-    *("threshold", "extra_thresholds", "eval_every"),
+    *("threshold", "extra_thresholds", "eval_every", "algorithm"),
 )
 
 
@@ -32,7 +34,7 @@ def file_for(identity: Mapping[str, str], folder: Path) -> Path | None:
 
 def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weights:
     """The model before round 1. `file` keeps it, and its progress."""
-    total, pace = simulation.experiment.pretrain_rounds, Pace()
+    total, timer = simulation.experiment.pretrain_rounds, SaveTimer()
     latest = _restore(simulation, hosts.from_first(lambda: _read(file)))
     if latest and latest.round == total:
         return latest.weights
@@ -41,7 +43,7 @@ def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weigh
     def save() -> None:
         nonlocal saved
         if file and done > saved:
-            with pace.saving():
+            with timer.saving():
                 files.replace(file.parent, {file.name: archive.flatten(latest)})
             saved = done
 
@@ -55,7 +57,7 @@ def pretrain(simulation: Simulation, file: Path | None, *, shown: bool) -> Weigh
             for _ in range(done, latest.round):
                 progress.advance()
             done = latest.round
-            if pace.is_due or done == total:
+            if timer.is_due or done == total:
                 save()
             check_signals()
     assert latest is not None

@@ -8,7 +8,7 @@ from typing import Self
 from tqdm import tqdm
 
 from fljax.engine.simulation import Metrics
-from fljax.study.summary import percent
+from fljax.reports.wording import percent
 
 _BAR = "{desc} |{bar}| {n_fmt}/{total_fmt}{postfix}"
 _SECONDS_BETWEEN_LINES = 2

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,21 @@ import jax
 import numpy as np
 import pandas as pd
 
-from fljax.engine import archive, hosts
+from fljax import archive
 from fljax.engine.experiment import Experiment
 from fljax.engine.simulation import DivergedInPretraining, Metrics, Simulation
 from fljax.engine.state import State
 from fljax.models import Weights
-from fljax.study import files, interruption, pretraining
-from fljax.study.folder import REPORT, TRIGGERS, RunFolder
-from fljax.study.history import History
-from fljax.study.identity import Identity, identify
-from fljax.study.pace import Pace
+from fljax.runtime import hosts
+from fljax.storage import files
+from fljax.storage.folder import REPORT, TRIGGERS, RunFolder
+from fljax.storage.history import History
+from fljax.storage.identity import Identity, identify
+from fljax.storage.result import Result, Source
+from fljax.storage.summary import carried_over, summarize
+from fljax.study import interruption, pretraining
 from fljax.study.progress import Progress
-from fljax.study.result import Result, Source
-from fljax.study.summary import carried_over, summarize
+from fljax.study.save_timer import SaveTimer
 from fljax.values import SettingError, require
 
 Callback = Callable[[Metrics], object]
@@ -38,6 +41,7 @@ def run(
     chunk_size: int | None = None,
     rounds_per_dispatch: int | None = None,
     deterministic: bool = False,
+    keep_updates: int | None = None,
     progress: bool = True,
     callback: Callback | None = None,
 ) -> Result:
@@ -47,18 +51,21 @@ def run(
         out: A folder for the tables, the checkpoint and the report. If it holds a part of this
             experiment, the run goes on from there. None writes nothing.
         devices: This and the next three are as in `Simulation`.
+        keep_updates: Writes the updates of every so many rounds under `updates/` in `out`.
         progress: Whether to show progress on standard error.
         callback: Gets the metrics of each new round, as `Simulation.step` returns them.
     Raises:
         ValueError: A setting is impossible, or `out` holds another experiment.
     """
     require(callback is None or callable(callback), "callback must be a function of the metrics.")
+    require(out or callback or not keep_updates, "keep_updates needs out, or a callback.")
     simulation = Simulation(
         experiment,
         devices=devices,
         chunk_size=chunk_size,
         rounds_per_dispatch=rounds_per_dispatch,
         deterministic=deterministic,
+        keep_updates=keep_updates,
     )
     return run_simulation(simulation, out, progress=progress, callback=callback)
 
@@ -108,6 +115,7 @@ def _agreement(simulation: Simulation, out: Any) -> dict[str, Any]:
         "the number of devices": len(placement.devices),
         "chunk_size": placement.chunk_size,
         "rounds_per_dispatch": placement.rounds_at_once,
+        "keep_updates": simulation.options.keep_updates,
     }
 
 
@@ -115,7 +123,7 @@ def _add_report(result: Result, path: Path) -> None:
     if result.triggers and not (path / TRIGGERS).exists():
         files.replace(path, {TRIGGERS: result.triggers})
     if not (path / REPORT).exists():
-        from fljax.study.report import render  # Matplotlib is slow to import.
+        from fljax.reports.run_page import render  # Matplotlib is slow to import.
 
         files.replace(path, {REPORT: render(result)})
 
@@ -132,13 +140,14 @@ class _Run:
     first: Weights | None = None  # The model before round 1, if the base rate needs it again.
     resumed_from: int | None = None
     saved: int = 0  # The rounds in the checkpoint.
-    pace: Pace = dataclasses.field(default_factory=Pace)
+    timer: SaveTimer = dataclasses.field(default_factory=SaveTimer)
 
     def to_end(self, pretrained: Path | None) -> Result:
         stored = hosts.from_first(self._stored)
         self.before = json.loads(str(stored["summary"]))
         if "state/round" in stored:
             self._resume(stored)
+            self._warn_of_missing_updates()
             if stored["complete"] and self.before["rounds"] == self.saved:
                 return dataclasses.replace(self._result(self.before["status"]), summary=self.before)
         if not self.saved:
@@ -199,12 +208,13 @@ class _Run:
                 self.state, added = self.simulation.steps(state, left, donate=True)
                 if self.folder and len(rows) == (self.resumed_from or 0):
                     self._require_unchanged()
-                rows += added
+                self._save_updates(added)
+                rows += [{k: v for k, v in row.items() if k != "updates"} for row in added]
                 for metrics in added:
                     progress.advance(metrics)
                     if self.callback:
                         self.callback(dict(metrics))
-                if self.pace.is_due and len(rows) < experiment.rounds:
+                if self.timer.is_due and len(rows) < experiment.rounds:
                     self._save("running")
                 check()
         if self.history.diverged:
@@ -214,6 +224,23 @@ class _Run:
             scores = self.simulation.evaluate(dataclasses.replace(self.state, weights=first))
             self.history.base_rate = scores["attack_success"]
         return "finished"
+
+    def _save_updates(self, rounds: list[Metrics]) -> None:
+        for metrics in rounds:
+            if self.folder and "updates" in metrics:
+                layers = archive.named(self.simulation.plan.model.shapes.params)
+                layout = {"names": list(layers), "sizes": [x.size for x in layers.values()]}
+                arrays = {"updates": metrics["updates"], **metrics["clients"], **layout}
+                self.folder.save_updates(metrics["round"], arrays)
+
+    def _warn_of_missing_updates(self) -> None:
+        every = self.simulation.options.keep_updates
+        if every and self.folder and self.folder.lacks_updates(range(every, self.saved + 1, every)):
+            warnings.warn(
+                f"{self.folder.path} holds {self.saved} rounds already, and not all their updates. "
+                "To get those, run it again with another --out.",
+                stacklevel=1,
+            )
 
     def _require_unchanged(self) -> None:
         """The round is traced now, which may be minutes after the identity was taken."""
@@ -234,12 +261,14 @@ class _Run:
     def _result(self, status: str) -> Result:
         simulation, history = self.simulation, self.history
         metrics, clients = history.metrics(), history.clients()
-        summary = summarize(simulation, metrics, clients, status, history.base_rate)
         final = self.state if status == "finished" else None
+        classes, by_client = map(pd.DataFrame, simulation.breakdown(final) if final else ({}, {}))
+        summary = summarize(simulation, metrics, clients, classes, status, history.base_rate)
         return Result(
             metrics=metrics,
             clients=clients,
-            classes=pd.DataFrame(simulation.by_class(final) if final else {}),
+            classes=classes,
+            client_accuracy=by_client,
             summary=summary | carried_over(self.before, summary, self.resumed_from),
             settings=simulation.flags(),
             triggers=simulation.pictures(final) if final else {},
@@ -250,7 +279,7 @@ class _Run:
     def _save(self, status: str) -> Result | None:
         if not self.folder:
             return None
-        with self.pace.saving():
+        with self.timer.saving():
             result, checkpoint = self._result(status), self._checkpoint()
             self.folder.save(result, checkpoint)
         self.saved = len(self.history.rows) if checkpoint else self.saved
@@ -262,8 +291,10 @@ class _Run:
             return None
         model = self.simulation.plan.model
         sizes = {"input_shape": model.input_shape, "classes": model.num_classes}
+        scaling = {"scaling": np.array(model.scaling)} if model.scaling else {}
         return (
             archive.flatten({"state": self.state, "first": self.first})
             | self.history.arrays()
             | sizes
+            | scaling
         )

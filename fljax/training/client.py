@@ -1,14 +1,69 @@
 """What a client knows, and the hooks through which attacks and defences change its training."""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from fljax.components import Logging, overrides
 from fljax.models import Model, Params, Weights
-from fljax.training.local import Batch, ClientData, Recipe, Step, fit, mean_cross_entropy
+from fljax.training.local import Batch, ClientData, Recipe, Step, fit, plain_loss
+
+_HOOKS = ("batch", "loss", "after_local_step")
+
+
+@dataclasses.dataclass(frozen=True)
+class Hooks:
+    """The hooks of the plug-ins that share a client's training, as those of one."""
+
+    stages: tuple[tuple["Trainer", "Client"], ...] = ()
+
+    @property
+    def needs_features(self) -> bool:
+        return any(stage.needs_features for stage, _ in self.stages)
+
+    def batch(self, key: jax.Array, batch: Batch) -> Batch:
+        """Each changes the batch in turn, and keeps an `extra` of its own."""
+        extras = []
+        for number, (stage, client) in enumerate(self.stages):
+            batch = stage.batch(client, stage_key(key, number), batch._replace(extra=None))
+            extras.append(batch.extra)
+        return batch._replace(extra=extras)
+
+    def loss(self, model: Model, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
+        """The plain loss, plus what each one's differs from it."""
+        losses = [
+            stage.loss(client, logits, batch._replace(extra=extra), params)
+            for (stage, client), extra in zip(self.stages, batch.extra, strict=True)
+            if overrides(stage, Trainer, "loss")
+        ]
+        plain = plain_loss(model, logits, batch)
+        return sum((loss - plain for loss in losses[1:]), losses[0]) if losses else plain
+
+    def after_local_step(self, step: Step, params: Params) -> Params:
+        """Each changes the parameters in turn."""
+        for stage, client in self.stages:
+            params = stage.after_local_step(client, step, params)
+        return params
+
+
+def stage_key(key: jax.Array, number: int) -> jax.Array:
+    """The first of several plug-ins draws what it would draw alone."""
+    return jax.random.fold_in(key, 2**30 + number) if number else key
+
+
+def descend(client: "Client") -> Weights:
+    """Local training by the client's recipe, under its hooks."""
+    hooks, start = client.hooks, (client.key, client.model, client.weights, client.data)
+    return fit(
+        *start,
+        client.recipe,
+        prepare=hooks.batch,
+        loss=lambda *given: hooks.loss(client.model, *given),
+        project=hooks.after_local_step,
+        with_features=hooks.needs_features,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +78,9 @@ class Client:
     message: Any  # What the defence sent from the server.
     state: Any  # What the defence left with this client on its last visit.
     server_lr: Any = dataclasses.field(default=1.0, kw_only=True)  # The public server rate.
+    # In a chain of defences: the hooks of those before this one, and the training of those after.
+    hooks: Hooks = dataclasses.field(default=Hooks(), kw_only=True)
+    proceed: Callable[["Client"], Weights] = dataclasses.field(default=descend, kw_only=True)
 
     def stream(self, number: int) -> jax.Array:
         """A key for a plug-in's own draws, which leaves the order of the batches as it is."""
@@ -32,13 +90,15 @@ class Client:
 class Trainer(Logging):
     """Local training. Override `train` for all of it, or another hook for a part."""
 
+    @property
+    def needs_features(self) -> bool:
+        """Whether `loss` reads `batch.features`, the inputs of the last dense layer."""
+        return False
+
     def train(self, client: Any) -> tuple[Weights, Any]:
         """Returns the local model and the client's new state."""
-        prepare = functools.partial(self.batch, client)
-        loss = functools.partial(self.loss, client)
-        project = functools.partial(self.after_local_step, client)
-        start = (client.key, client.model, client.weights, client.data, client.recipe)
-        return fit(*start, prepare=prepare, loss=loss, project=project), client.state
+        hooks = Hooks((*client.hooks.stages, (self, client)))
+        return client.proceed(dataclasses.replace(client, hooks=hooks)), client.state
 
     def batch(self, client: Any, key: jax.Array, batch: Batch) -> Batch:
         """Changes a batch before the model sees it."""
@@ -46,7 +106,7 @@ class Trainer(Logging):
 
     def loss(self, client: Any, logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
         """The scalar to minimise."""
-        return mean_cross_entropy(logits, batch, params)
+        return plain_loss(client.model, logits, batch)
 
     def after_local_step(self, client: Any, step: Step, params: Params) -> Params:
         """Changes the parameters after a step of the optimiser."""
@@ -59,4 +119,4 @@ class Trainer(Logging):
     @property
     def changes_training(self) -> bool:
         """Whether a hook is overridden."""
-        return bool(overrides(self, Trainer, "train", "batch", "loss", "after_local_step"))
+        return bool(overrides(self, Trainer, "train", *_HOOKS))

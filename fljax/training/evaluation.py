@@ -6,21 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fljax.training.local import cross_entropy
-
-
-class Predictions(NamedTuple):
-    """For each sample, the predicted class, its softmax probability, and the loss."""
-
-    classes: jax.Array
-    confidence: jax.Array
-    loss: jax.Array
-
-
-def predictions(logits: jax.Array, labels: jax.Array) -> Predictions:
-    """Reads logits `[n, classes]`."""
-    confidence = jax.nn.softmax(logits).max(axis=-1)
-    return Predictions(logits.argmax(axis=-1), confidence, cross_entropy(logits, labels))
+from fljax.tasks import Predictions
 
 
 class Tally(NamedTuple):

@@ -11,9 +11,12 @@ import optax
 
 from fljax.data import Samples, as_inputs
 from fljax.models import Model, Params, Weights
+from fljax.models.adapter import Training
+from fljax.training.augment import Augment, NoAugment
 from fljax.training.optimizers import Optimizer
 
 _Carry = TypeVar("_Carry")
+_AUGMENTING = 2**31 - 1  # A stream of a step's key that no `split` reaches.
 
 
 class Batch(NamedTuple):
@@ -24,6 +27,7 @@ class Batch(NamedTuple):
     mask: jax.Array  # [batch]; false on padding.
     positions: jax.Array  # [batch]; each sample's place in the client's data.
     extra: Any = None  # Whatever a plug-in's `batch` wants to tell its `loss`.
+    features: Any = None  # [batch, width], in `loss`, if the plug-in sets `needs_features`.
 
     def mean(self, values: jax.Array) -> jax.Array:
         """Averages `[batch]` over the real samples."""
@@ -49,6 +53,7 @@ class ClientData(NamedTuple):
     store: Samples
     rows: jax.Array  # [capacity].
     size: jax.Array
+    augment: Augment = NoAugment()  # The experiment's. It goes with the data, to whoever trains.
 
     @property
     def mask(self) -> jax.Array:
@@ -78,7 +83,7 @@ class ClientData(NamedTuple):
         """Appends copies of the samples at the first `count` of `positions`."""
         rows = jnp.pad(self.rows, (0, len(positions)), mode="edge")
         rows = jax.lax.dynamic_update_slice(rows, self.rows[positions], (self.size,))
-        return ClientData(self.store, rows, self.size + count)
+        return self._replace(rows=rows, size=self.size + count)
 
 
 @jax.tree_util.register_dataclass
@@ -97,11 +102,21 @@ class Recipe:
     inference_mode: bool = dataclasses.field(default=False, metadata={"static": True})
     # Rising sizes at which a short batch is computed, so that less of its padding is.
     shorter: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    lr_factor: Any = 1  # This round's, from the experiment's `lr_schedule`.
+    correct: Any = None  # The algorithm's: from the gradients and the parameters to new gradients.
+
+    def batches(self, samples: Any) -> Any:
+        """In an epoch over this many samples."""
+        return -(-samples // self.batch_size)
+
+    def steps(self, samples: Any) -> Any:
+        """In all epochs over this many samples."""
+        return self.epochs * self.batches(samples)
 
     def transformation(self, epoch: Any) -> optax.GradientTransformation:
         """Clipping, then the optimiser. Unless that decays weights itself, the gradient does."""
         clip, decay = self.max_grad_norm, self.weight_decay
-        lr = self.lr(epoch) if callable(self.lr) else self.lr
+        lr = self.lr_factor * (self.lr(epoch) if callable(self.lr) else self.lr)
         return optax.chain(
             optax.identity() if clip is None else optax.clip_by_global_norm(clip),
             optax.identity() if self.optimizer.decays else optax.add_decayed_weights(decay),
@@ -112,14 +127,9 @@ class Recipe:
 Loss = Callable[[jax.Array, Batch, Params], jax.Array]  # Of logits, their batch and parameters.
 
 
-def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The loss of each sample, `[batch]`."""
-    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
-
-
-def mean_cross_entropy(logits: jax.Array, batch: Batch, params: Params) -> jax.Array:
-    """The plain `Loss`."""
-    return batch.mean(cross_entropy(logits, batch.labels))
+def plain_loss(model: Model, logits: jax.Array, batch: Batch) -> jax.Array:
+    """The mean loss of the model's task."""
+    return batch.mean(model.task.losses(logits, batch.labels))
 
 
 def shuffled(key: jax.Array, mask: jax.Array) -> jax.Array:
@@ -150,8 +160,9 @@ def over_batches(
         def step(index: jax.Array, carry: _Carry) -> _Carry:
             places = index * size + jnp.arange(size)
             positions = order[places % data.size]
-            batch = Batch(*data.take(positions), places < data.size, positions)
-            step_key = jax.random.fold_in(steps_key, index)
+            (inputs, labels), step_key = data.take(positions), jax.random.fold_in(steps_key, index)
+            inputs = data.augment.apply(jax.random.fold_in(step_key, _AUGMENTING), inputs)
+            batch = Batch(inputs, labels, places < data.size, positions)
             return body(Step(epoch, index, per_epoch), step_key, batch, carry)
 
         count = per_epoch if most is None else jnp.minimum(per_epoch, most - epoch * per_epoch)
@@ -174,7 +185,8 @@ class Descent:
     model: Model
     start: Weights
     recipe: Recipe
-    loss: Loss = mean_cross_entropy
+    loss: Loss | None = None  # None is the task's.
+    with_features: bool = False
 
     def init(self) -> Learner:
         return Learner(self.start, self.recipe.transformation(0).init(self.start.params))
@@ -191,6 +203,8 @@ class Descent:
         if self.recipe.proximal is not None:
             drift = optax.tree.sub(params, self.start.params)
             grads = optax.tree.add_scale(grads, self.recipe.proximal, drift)
+        if self.recipe.correct is not None:
+            grads = self.recipe.correct(grads, params)
         grads = self.model.with_frozen(grads, optax.tree.zeros_like(grads))
         updates, moments = self.recipe.transformation(epoch).update(grads, moments, params)
         params = self.model.with_frozen(optax.apply_updates(params, updates), params)
@@ -200,13 +214,19 @@ class Descent:
         self, size: int, params: Params, buffers: Any, key: jax.Array, batch: Batch
     ) -> Any:
         """The loss, where only the first `size` samples go through the model."""
-        current, inputs = Weights(params, buffers), batch.inputs[:size]
-        if self.recipe.inference_mode:
-            logits = self.model.logits(current, inputs)
-        else:
-            logits, buffers = self.model.training_logits(key, current, inputs, batch.mask[:size])
-        padded = jnp.pad(logits, ((0, len(batch.mask) - size), (0, 0)))
-        return self.loss(padded, batch, params), buffers
+        training = None if self.recipe.inference_mode else Training(key, batch.mask[:size])
+        *outputs, buffers = self.model.run(
+            Weights(params, buffers),
+            batch.inputs[:size],
+            training,
+            with_features=self.with_features,
+        )
+        logits, features = jax.tree.map(
+            lambda x: jnp.pad(x, [(0, len(batch.mask) - size)] + [(0, 0)] * (x.ndim - 1)), outputs
+        )
+        if self.loss is None:
+            return plain_loss(self.model, logits, batch), buffers
+        return self.loss(logits, batch._replace(features=features), params), buffers
 
 
 def fit(
@@ -216,19 +236,22 @@ def fit(
     data: ClientData,
     recipe: Recipe,
     *,
-    prepare: Callable[[jax.Array, Batch], Batch],
-    loss: Loss = mean_cross_entropy,
+    prepare: Callable[[jax.Array, Batch], Batch] = lambda _, batch: batch,
+    loss: Loss | None = None,
     project: Callable[[Step, Params], Params] = lambda _, params: params,
     most: Any = None,
+    with_features: bool = False,
 ) -> Weights:
     """Trains for `recipe.epochs`.
 
     Args:
         prepare: Changes each batch before the model sees it, given a fresh key.
+        loss: By default the mean loss of the model's task.
         project: Changes the parameters after each step.
         most: Ends the training after this many steps.
+        with_features: Whether the loss gets `batch.features`.
     """
-    descent = Descent(model, weights, recipe, loss)
+    descent = Descent(model, weights, recipe, loss, with_features)
 
     def learn(step: Step, key: jax.Array, batch: Batch, learner: Learner) -> Learner:
         batch_key, model_key = jax.random.split(key)

@@ -32,12 +32,10 @@ class Optimizer:
     @classmethod
     def resolve(cls, value: Any) -> Self:
         """Accepts a spelling such as `adam(b1=0.8)`, a factory, or a `functools.partial` of one."""
-        call = spelling.Call("The optimizer")
-        if isinstance(value, str):
-            call = spelling.parse(value, "optimizer")
-            value = spelling.find(call.name, OPTIMIZERS, "optimizer")
-        elif isinstance(value, functools.partial):
-            value, call = value.func, spelling.Call(call.name, value.args, value.keywords)
+        if isinstance(value, functools.partial):
+            value, call = value.func, spelling.Call("The optimizer", value.args, value.keywords)
+        else:
+            value, call = spelling.resolve(value, OPTIMIZERS, "optimizer")
         require(
             inspect.isfunction(value) or isinstance(value, functools.partial),
             "An optimizer is a name or an optax factory, such as optax.adam without the call.",

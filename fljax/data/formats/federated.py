@@ -11,7 +11,7 @@ import numpy as np
 
 from fljax.data.assembly import Part, assemble, by_split
 from fljax.data.dataset import Dataset
-from fljax.values import SettingError, require
+from fljax.values import SettingError, require, some
 
 _Clients = Iterator[tuple[str, Any, Any]]  # Each one's id, inputs and labels.
 _FEMNIST = (28, 28)
@@ -43,15 +43,11 @@ def _read(files: Sequence[Path], root: Path, clients_in: Callable[[Path], _Clien
     # LEAF can also split by client, and then nobody is in both.
     missing = {"test": trained - tested, "training": tested - trained} if trained & tested else {}
     notes = tuple(
-        f"{len(ids)} clients have no {split} data, so a file may be missing: {_some(ids)}."
+        f"{len(ids)} clients have no {split} data, so a file may be missing: {some(sorted(ids))}."
         for split, ids in missing.items()
         if ids
     )
     return dataclasses.replace(assemble(train, test, str(root)), notes=notes)
-
-
-def _some(ids: Any) -> str:
-    return ", ".join(sorted(ids)[:20]) + (", …" if len(ids) > 20 else "")
 
 
 def _split(files: Sequence[Path], clients_in: Callable[[Path], _Clients]) -> Part:
@@ -65,8 +61,8 @@ def _split(files: Sequence[Path], clients_in: Callable[[Path], _Clients]) -> Par
             raise SettingError(f"Cannot read {file.name}: {str(error).rstrip('.')}.") from None
     if repeated := [client for client, names in homes.items() if len(names) > 1]:
         raise SettingError(
-            f"These clients are repeated within a split: {_some(repeated)}. {repeated[0]} is in "
-            f"{' and '.join(homes[repeated[0]])}. Remove the copy."
+            f"These clients are repeated within a split: {some(sorted(repeated))}. "
+            f"{repeated[0]} is in {' and '.join(homes[repeated[0]])}. Remove the copy."
         )
     # By id, so that the files' names and order do not matter.
     filled = [parts[client] for client in sorted(parts) if len(parts[client].labels)]
@@ -113,7 +109,7 @@ def _leaf_clients(file: Path) -> _Clients:
         raise SettingError("it is not LEAF's JSON, which has user_data")
     users = [str(user) for user in content.get("users", data)]
     odd = set(users) ^ set(data)
-    require(not odd, f"users and user_data disagree about the clients {_some(odd)}")
+    require(not odd, f"users and user_data disagree about the clients {some(sorted(odd))}")
     counts = content.get("num_samples", [None] * len(users))
     require(len(counts) == len(users), f"it has {len(users)} users but {len(counts)} num_samples")
     for user, count in zip(users, counts, strict=True):
@@ -130,7 +126,7 @@ def _leaf_clients(file: Path) -> _Clients:
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     repeated = [key for key, n in collections.Counter(key for key, _ in pairs).items() if n > 1]
-    require(not repeated, f"it repeats the keys {_some(repeated)}")
+    require(not repeated, f"it repeats the keys {some(sorted(repeated))}")
     return dict(pairs)
 
 

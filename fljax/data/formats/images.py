@@ -45,7 +45,7 @@ def read(files: Sequence[Path], root: Path) -> Dataset:
 
 def _pixels(files: Sequence[Path]) -> np.ndarray:
     """All in colour, unless all are grey."""
-    size = _decode(files[0]).shape[:2]
+    size = decode(files[0]).shape[:2]
     require(
         3 * len(files) * size[0] * size[1] <= MAX_BYTES,
         f"{len(files):,} images of {size[0]}×{size[1]} are above the limit of "
@@ -53,7 +53,7 @@ def _pixels(files: Sequence[Path]) -> np.ndarray:
     )
     pixels = np.empty((len(files), *size, 1), np.uint8)
     for index, file in enumerate(files):
-        image = _decode(file)
+        image = decode(file)
         require(
             image.shape[:2] == size,
             f"{file} is {image.shape[0]}×{image.shape[1]}, but {files[0]} is "
@@ -65,18 +65,19 @@ def _pixels(files: Sequence[Path]) -> np.ndarray:
     return pixels
 
 
-def _decode(file: Path) -> np.ndarray:
+def decode(file: Path, *, with_opacity: bool = False) -> np.ndarray:
+    """Bytes, `[height, width, 1 or 3]`, on a white ground or else with the opacity last."""
     try:
         with Image.open(file, formats=_FORMATS) as opened:
             image = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I;16"):  # `convert` would clip them at 255.
-                return (np.asarray(image) >> 8).astype(np.uint8)[..., None]
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
             if image.mode in ("I", "F"):
                 raise ValueError("its pixels have 32 bits")
-            if image.has_transparency_data:
+            if image.has_transparency_data and not with_opacity:
                 white = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(white, image.convert("RGBA"))
-            is_grey = opened.mode in ("1", "L", "LA")
-            return np.atleast_3d(np.asarray(image.convert("L" if is_grey else "RGB")))
+            return np.atleast_3d(np.asarray(image.convert(mode + "A" * with_opacity)))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise SettingError(f"Cannot read the image {file}: {error}.") from None

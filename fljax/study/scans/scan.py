@@ -12,12 +12,11 @@ from fljax import data as sources
 from fljax.arrays import in_float32
 from fljax.data import Samples
 from fljax.data.dataset import checked_samples
-from fljax.engine import archive
-from fljax.engine.placement import Placement
 from fljax.inversion import Method, anomaly
-from fljax.models import Model, Weights
-from fljax.study.loading import load
-from fljax.study.result import Result
+from fljax.models import Model, Weights, weight_files
+from fljax.runtime.placement import Placement
+from fljax.storage.loading import load
+from fljax.storage.result import Result
 from fljax.study.scans.search import Searcher
 from fljax.study.scans.verdict import Scan
 from fljax.values import Count, Index, Iterations, NonNegative, Seed, Share, conform, require
@@ -106,11 +105,10 @@ def _subject(given: Any, variables: Any, data: Any) -> tuple[Model, Weights, Sam
         classes = jax.eval_shape(given, jax.ShapeDtypeStruct((2, *shape), np.float32)).shape[-1]
         return Model(_Function(given), shape, classes).checked(), Weights({}, {}), clean
     require(isinstance(variables, Mapping), "variables must be the dict that linen's init returns.")
-    others = dict(variables) if "params" in variables else {"params": variables}
     model = Model.resolve(given, shape, classes)
     return (
         model,
-        archive.fit_weights(model, Weights(others.pop("params"), others), "variables"),
+        weight_files.fitted(model, variables, "variables"),
         clean,
     )
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fljax.data import Samples, as_inputs
-from fljax.defenses import Server
-from fljax.engine.placement import Placement
 from fljax.inversion import Goals, Inversion, Inverter, Method, Search, universal
 from fljax.kernels.rows import join, select, take
 from fljax.models import Model, Weights
+from fljax.runtime.placement import Placement
+from fljax.server import Server
 
 _AT_ONCE = 16  # Targets in one call.
 _IMAGES_A_STEP, _PAIR_IMAGES = 32, 8

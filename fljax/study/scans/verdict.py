@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fljax.engine.archive import FORMAT
+from fljax.archive import FORMAT
 from fljax.inversion import Trigger
 from fljax.inversion.anomaly import LEAST_CLASSES
-from fljax.study import files
+from fljax.storage import files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Scan:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes `scan.json` and `scan.png`."""
-        from fljax.study import pages  # Matplotlib is slow to import.
-        from fljax.study.scans.figure import draw
+        from fljax.reports import pages  # Matplotlib is slow to import.
+        from fljax.reports.scan_figure import draw
 
         content = {
             "format": FORMAT,

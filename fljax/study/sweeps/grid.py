@@ -11,24 +11,20 @@ import jax
 import numpy as np
 
 from fljax import spelling
-from fljax.aggregators import Aggregator, FedAvg
-from fljax.attacks import Attack, NoAttack
+from fljax.aggregators import FedAvg
+from fljax.attacks import NoAttack
 from fljax.components import Component
-from fljax.data import Partition
-from fljax.defenses import Defense, NoDefense
+from fljax.defenses import NoDefense
 from fljax.engine.experiment import Experiment, check_names, write_value
-from fljax.engine.schedules import Schedule
+from fljax.engine.kinds import KINDS
+from fljax.models import Weights
 from fljax.models.builtin import MODELS
-from fljax.training import Optimizer
+from fljax.models.model import is_nnx
+from fljax.storage.manifest import ROW
 from fljax.values import conform, field_hints, require
 
 MAX_RUNS = 10_000
-ROW = "row"  # The axis of named rows.
 _METHODS = (ROW, "defense", "aggregator")
-_KINDS: dict[str, Any] = {
-    **{kind.kind: kind for kind in (Attack, Defense, Aggregator, Partition, Schedule)},
-    **dict.fromkeys(("client_optimizer", "server_optimizer"), Optimizer),
-}
 _TUPLE_FIELDS = ("data", "frozen", "extra_thresholds")  # A tuple is one value of these.
 
 Axis = dict[str, dict[str, Any]]  # For each label, the fields that it sets.
@@ -86,7 +82,7 @@ class Grid:
     @property
     def given(self) -> dict[str, str]:
         """The components that all cells start from, as the user wrote them."""
-        return {name: _label(self.base[name]) for name in (*_KINDS, "model")}
+        return {name: _label(self.base[name]) for name in (*KINDS, "model")}
 
     @property
     def control(self) -> dict[str, str]:
@@ -100,7 +96,7 @@ class Grid:
         """That of `none` or `fedavg`, if the axis has it."""
         if name not in ("attack", "defense", "aggregator"):
             return None
-        values = {k: _KINDS[name].resolve(v[name]) for k, v in self.axes.get(name, {}).items()}
+        values = {k: KINDS[name].resolve(v[name]) for k, v in self.axes.get(name, {}).items()}
         return next(
             (k for k, v in values.items() if type(v) in (NoAttack, NoDefense, FedAvg)), None
         )
@@ -109,7 +105,8 @@ class Grid:
 def _is_axis(name: str, values: Any) -> bool:
     if isinstance(values, np.ndarray | jax.Array):
         return values.ndim > 0
-    is_one = isinstance(values, str) or (isinstance(values, tuple) and name in _TUPLE_FIELDS)
+    is_one = isinstance(values, str | Weights) or is_nnx(values)
+    is_one = is_one or (isinstance(values, tuple) and name in _TUPLE_FIELDS)
     return isinstance(values, Iterable) and not is_one
 
 
@@ -147,10 +144,10 @@ def _rows(rows: Any) -> Axis:
 
 def _checked(name: str, value: Any) -> Any:
     """Refuses a value that is wrong whatever the other fields are, such as a misspelt name."""
-    if name in _KINDS and value is not None:
-        _KINDS[name].resolve(value)
+    if name in KINDS and value is not None:
+        KINDS[name].resolve(value)
     if name == "model" and isinstance(value, str):
-        spelling.find(spelling.parse(value, name).name, MODELS, name)
+        spelling.resolve(value, MODELS, name)
     return conform(
         (value or ()) if name == "frozen" else value, field_hints(Experiment)[name], name
     )

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 
 from fljax import data, fingerprint
-from fljax.engine.execution import Execution
 from fljax.engine.experiment import Experiment, source_of
 from fljax.engine.plan import Plan
 from fljax.engine.simulation import Simulation
-from fljax.study import identity as identities
+from fljax.runtime.options import Options
+from fljax.runtime.placement import Placement
+from fljax.storage import identity as identities
+from fljax.storage.manifest import Entry, Manifest
 from fljax.study.sweeps.grid import Grid, Point
-from fljax.study.sweeps.manifest import Entry, Manifest
 from fljax.values import SettingError, require
 
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[2]))
@@ -35,19 +36,19 @@ class Job(NamedTuple):
 class _ForOtherDevices(Simulation):
     """Checks all but the memory, which is for the worker to judge."""
 
-    def _fitted(self, plan: Plan) -> Plan:
-        return plan
+    def _fitted(self, plan: Plan) -> Placement:
+        return plan.placement
 
 
 @dataclasses.dataclass
 class Builder:
     """Makes simulations to check, and reads each data set once."""
 
-    execution: Execution | None  # None if the runs will train elsewhere.
+    options: Options | None  # None if the runs will train elsewhere.
     _datasets: dict[Any, data.Dataset] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        (self.execution or Execution()).start(most=1)
+        (self.options or Options()).start(most=1)
 
     def dataset(self, point: Point) -> data.Dataset:
         source, *columns = source_of(point.fields)
@@ -57,9 +58,7 @@ class Builder:
         return self._datasets[key]
 
     def simulation(self, point: Point) -> Simulation:
-        kind, options = (
-            (Simulation, vars(self.execution)) if self.execution else (_ForOtherDevices, {})
-        )
+        kind, options = (Simulation, vars(self.options)) if self.options else (_ForOtherDevices, {})
         return kind(Experiment(**point.fields), dataset=self.dataset(point), **options)
 
 

@@ -14,17 +14,18 @@ from typing import Any
 import jax
 import pandas as pd
 
-from fljax.engine import hosts
-from fljax.engine.execution import Execution
 from fljax.engine.experiment import Experiment
 from fljax.engine.simulation import Metrics
-from fljax.study import files
-from fljax.study.sweeps import attempt, planning, table
-from fljax.study.sweeps.folders import Moves
+from fljax.reports import table
+from fljax.reports.report import REPORTS, write_reports
+from fljax.runtime import hosts
+from fljax.runtime.options import Options
+from fljax.storage import files
+from fljax.storage.manifest import Manifest
+from fljax.study.sweeps import planning, worker
 from fljax.study.sweeps.grid import Grid
-from fljax.study.sweeps.manifest import Manifest
 from fljax.study.sweeps.planning import Job
-from fljax.study.sweeps.report import REPORTS, write_reports
+from fljax.study.sweeps.reuse import Moves
 from fljax.values import Count, SettingError, conform, require
 
 SweepCallback = Callable[[dict[str, Any], Metrics], object]
@@ -42,6 +43,7 @@ def sweep(
     chunk_size: int | None = None,
     rounds_per_dispatch: int | None = None,
     deterministic: bool = False,
+    keep_updates: int | None = None,
     executor: futures.Executor | None = None,
     progress: bool = True,
     callback: SweepCallback | None = None,
@@ -59,6 +61,7 @@ def sweep(
             trained again. None keeps nothing.
         dry_run: Only checks, and returns a row for each run with its status.
         devices: This and the next three are as in `Simulation`, for each run.
+        keep_updates: As in `run`.
         executor: Trains the runs, on workers that can see `out` and the data.
         callback: Gets a run's labels and seed, and the metrics of each new round. With an
             executor, it gets them when that run has ended.
@@ -79,12 +82,12 @@ def sweep(
     require(
         not hosts.are_several(), "After connect, a sweep cannot run: give it an executor instead."
     )
-    grid, execution = (
+    grid, options = (
         Grid.of(base, rows, axes),
-        Execution(devices, chunk_size, rounds_per_dispatch, deterministic),
+        Options(devices, chunk_size, rounds_per_dispatch, deterministic, keep_updates),
     )
-    builder = planning.Builder(None if executor else execution)
-    attempt.note_start()
+    builder = planning.Builder(None if executor else options)
+    worker.note_start()
     manifest, jobs = planning.plan(grid, builder)
     with contextlib.ExitStack() as stack:
         folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
@@ -94,7 +97,7 @@ def sweep(
         files.require_own(folder, REPORTS)
         if dry_run:
             return _preview(manifest, moves)
-        training = _Training(manifest, folder, execution, progress, callback)
+        training = _Training(manifest, folder, options, progress, callback)
         training.begin(moves)
         training.run(jobs, builder, executor)
         return write_reports(folder) if out else table.cells(manifest, table.runs(manifest, folder))
@@ -114,7 +117,7 @@ def _preview(manifest: Manifest, moves: Moves) -> pd.DataFrame:
 class _Training:
     manifest: Manifest
     folder: Path
-    execution: Execution
+    options: Options
     shown: bool
     callback: SweepCallback | None
     keeps_table: bool = False  # Whether the folder shows its shorter runs until all have ended.
@@ -156,14 +159,14 @@ class _Training:
             )
             yield (
                 job,
-                attempt.attempt(task, dataset, shown=self.shown, callback=self._listener(job)),
+                worker.attempt(task, dataset, shown=self.shown, callback=self._listener(job)),
             )
 
     def _on_workers(self, jobs: Sequence[Job], executor: futures.Executor) -> _Outcomes:
         options = bool(self.callback), jax.config.values["jax_compilation_cache_dir"] is not None
         sent = {
             executor.submit(
-                attempt.attempt_on_worker, attempt.Parcel(self._task(job, job.portable)), *options
+                worker.attempt_on_worker, worker.Parcel(self._task(job, job.portable)), *options
             ): job
             for job in jobs
         }
@@ -182,9 +185,9 @@ class _Training:
             for future in sent:
                 future.cancel()
 
-    def _task(self, job: Job, fields: dict[str, Any]) -> attempt.Task:
+    def _task(self, job: Job, fields: dict[str, Any]) -> worker.Task:
         sweep = self.folder.absolute()
-        return attempt.Task(fields, job.identity, self.execution, sweep, job.entry.folder(sweep))
+        return worker.Task(fields, job.identity, self.options, sweep, job.entry.folder(sweep))
 
     def _listener(self, job: Job) -> Callable[[Metrics], object] | None:
         place = job.point.labels | {"seed": job.point.seed}

@@ -1,0 +1,72 @@
+"""What a run needs of each device, as far as shapes tell."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fljax.data import Dataset
+from fljax.engine.plan import Plan
+from fljax.models import Model, Weights
+from fljax.runtime.memory import Workload
+
+_COPIES_OF_UPDATES = 3  # As trained, by columns, and in sampled order.
+_COPIES_IN_TRAINING = 5  # Weights, momentum, gradient, and a step's new weights and momentum.
+
+
+def measure(plan: Plan, dataset: Dataset) -> Workload:
+    batch_size = plan.recipe.batch_size
+    return Workload(
+        clients=_share(plan),
+        batch_size=batch_size,
+        mean_samples=len(dataset.train.labels) // plan.setup.num_clients,
+        model_bytes=_bytes(plan.model.shapes),
+        step_bytes=functools.partial(_training_bytes, plan.model, batch_size),
+        resident=_resident(plan, dataset),
+    )
+
+
+def _resident(plan: Plan, dataset: Dataset) -> dict[str, int]:
+    """The bytes that stay on a device throughout a round, by their remedy."""
+    setup, model = plan.setup, _bytes(plan.model.shapes)
+    own = _bytes(jax.eval_shape(lambda: plan.defense.init_client(setup)))
+    own += _bytes(jax.eval_shape(plan.algorithm.init_client, plan.model.shapes.params))
+    states = setup.num_clients * own + _bytes(jax.eval_shape(lambda: plan.aggregator.init(setup)))
+    # A round takes out the state of each of its clients, and makes a new one beside it.
+    states += 2 * _share(plan) * own
+    rows = _COPIES_OF_UPDATES * (1 if plan.streams else _share(plan))
+    rows += setup.clients_per_round * plan.keeps_updates
+    fewer_rows = (
+        "Lower clients_per_round, or add devices. fedavg and clipping at a fixed tau keep no "
+        "updates, unless the attack crafts them."
+    )
+    return {
+        "Use less data: each device holds all of it.": _bytes((dataset.train, dataset.test)),
+        "Use a smaller model." if plan.streams else fewer_rows: rows * model,
+        "Lower clients: the method keeps state for each.": states,
+    }
+
+
+def _share(plan: Plan) -> int:
+    return -(-plan.setup.clients_per_round // len(plan.placement.devices))
+
+
+@functools.lru_cache(maxsize=16)
+def _training_bytes(model: Model, batch_size: int) -> int:
+    """Of one client's step: its copies of the weights, and activations with their gradients."""
+
+    def saved(weights: Weights, inputs: jax.Array) -> Any:
+        def logits(params: Any) -> jax.Array:
+            mask, current = jnp.ones(batch_size, bool), weights._replace(params=params)
+            return model.training_logits(jax.random.key(0), current, inputs, mask)[0]
+
+        return jax.vjp(logits, weights.params)[1]
+
+    inputs = model.task.inputs(batch_size)
+    activations = _bytes(jax.eval_shape(saved, model.shapes, inputs))
+    return _COPIES_IN_TRAINING * _bytes(model.shapes) + 2 * activations
+
+
+def _bytes(shapes: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))

@@ -1,0 +1,63 @@
+"""How a run is carried out. Unlike the experiment, this changes its results only by rounding."""
+
+import dataclasses
+from typing import Annotated
+
+from fljax.kernels.layout import on_cpu
+from fljax.runtime import hosts, memory
+from fljax.runtime.memory import Workload
+from fljax.runtime.placement import Placement
+from fljax.values import Bounds, Count, conform, field_hints
+
+_VECTOR = 8  # Samples. The kernels of `cnn` and `lenet5` are fastest on multiples of it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options of `Simulation`, checked. None leaves the choice to fljax."""
+
+    devices: Count | None = None
+    chunk_size: Count | None = None
+    rounds_per_dispatch: Annotated[int, Bounds(1, 256, "a whole number from 1 to 256")] | None = (
+        None
+    )
+    deterministic: bool = False
+    keep_updates: Count | None = None
+
+    def __post_init__(self) -> None:
+        for name, hint in field_hints(Options).items():
+            object.__setattr__(self, name, conform(getattr(self, name), hint, name))
+
+    def start(self, most: int) -> Placement:
+        """Starts JAX, and chooses devices for rounds of this many clients."""
+        return Placement.start(self.devices, most=most, deterministic=self.deterministic)
+
+    def fitted(self, placement: Placement, work: Workload) -> Placement:
+        """With the sizes of a chunk, a dispatch and short batches. It refuses what cannot fit."""
+        resident = work.resident
+        placement.require_memory(sum(resident.values()), max(resident, key=resident.__getitem__))
+        chunk, rounds, (limit, in_use) = 1, 1, placement.memory
+        if not on_cpu():
+            # What happens to be in use must not decide where runs or processes have to agree.
+            free = limit if self.deterministic or hosts.are_several() else limit - in_use
+            chunk, rounds = memory.chunk_size(work, free), memory.rounds_at_once(work, limit)
+        # Under `vmap`, every client would pay for every size of a batch.
+        is_alone = on_cpu() and (self.chunk_size or chunk) == 1
+        return dataclasses.replace(
+            placement,
+            chunk_size=self.chunk_size or chunk,
+            rounds_at_once=1 if self.keep_updates else self.rounds_per_dispatch or rounds,
+            may_shrink=self.chunk_size is None and chunk > 1,
+            short_batches=_short_batches(work) if is_alone else (),
+        )
+
+
+def _short_batches(work: Workload) -> tuple[int, ...]:
+    """Each size compiles the model again, which pays only if clients have few batches.
+
+    It goes by the mean client, so that all seeds share one program.
+    """
+    mean, batch = work.mean_samples, work.batch_size
+    half = min(batch // 2, 2 * mean)
+    sizes = [half // 2] * (mean < batch) + [half] * (mean < 2 * batch)
+    return tuple(sorted({size - size % _VECTOR for size in sizes} - {0}))

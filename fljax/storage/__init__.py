@@ -1,0 +1,1 @@
+"""A run's folder: its files, its checkpoint, its identity, and earlier formats."""
