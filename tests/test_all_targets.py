@@ -108,6 +108,7 @@ def test_a_planted_backdoor_is_found_and_trained_away(tiny, digits):
     assert success < 0.05 and accuracy >= rates(clean)[0] - 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rate", "boosted"), [(0.3, 0.45), (0.8, 1.0), (1.2, 1.2)])
 def test_without_the_repair_it_is_fedavg_with_more_epochs_and_a_longer_step(tiny, rate, boosted):
     defense = AllTargets(steps=1, repair_steps=0, effort=3, memory=0.75)
@@ -118,6 +119,7 @@ def test_without_the_repair_it_is_fedavg_with_more_epochs_and_a_longer_step(tiny
     np.testing.assert_allclose(flat(after.defense.reference), reference, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sees_maps", [False, True])
 def test_the_adaptive_attack_keeps_the_labels_of_parts_and_of_the_servers_stamps(sees_maps):
     gains = np.zeros((10, 28, 28))

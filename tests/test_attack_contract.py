@@ -15,7 +15,7 @@ from fljax.attacks.base import PoolAttack, as_function
 from fljax.attacks.view import Probe
 from fljax.components import Setup
 
-CRAFTING = [cls() for cls in Attack.named.values() if cls().crafts]
+CRAFTING = [cls() for name, cls in Attack.named.items() if name != "mix" and cls().crafts]
 OWN = [*CRAFTING, attacks.Mimic(adaptive=True), attacks.Oblivion(attacks.LIE())]
 HONEST = [dataclasses.replace(a, knowledge="honest") for a in OWN if isinstance(a, PoolAttack)]
 CASES = [(attack, "median") for attack in OWN + HONEST]

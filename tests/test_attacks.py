@@ -41,6 +41,7 @@ def within(name, update):
     return to_update.sum() <= (max if "max" in name else min)(between.sum(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["unit", "sign", "std"])
 @pytest.mark.parametrize("name", ["min_max", "min_sum", "min_sum(bound=max)"])
 def test_the_closed_form_is_what_the_released_search_finds(name, kind):
@@ -97,6 +98,7 @@ def two_rounds(attack, **context):
     return get(attack).step(POOL, state=get(attack).step(POOL[::2] + 0.2, **context)[1], **context)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["lie", "min_max", "min_sum"])
 def test_oblivion_without_its_parts_is_its_base(base):
     for off in ("prioritize=False, smooth=False", "high=1, low=1, beta_many=0, xi_many=0"):
@@ -134,6 +136,7 @@ def test_oblivion_can_rank_by_saliency_and_keep_a_ranking():
     np.testing.assert_array_equal(two_rounds("oblivion(refresh=2)")[1]["important"], first)
 
 
+@pytest.mark.slow
 def test_oblivion_smooths_more_in_rounds_with_fewer_attackers_than_expected(tiny):
     metrics = run(tiny(attack="oblivion", attackers=0.25, rounds=16)).metrics
     attacked = metrics.query("attackers > 0")
@@ -165,6 +168,7 @@ class OneOfEach(Partition):
         return np.where(labels, np.cumsum(labels), np.cumsum(1 - labels)) % num_clients
 
 
+@pytest.mark.slow
 def test_a_negated_update_and_gradient_ascent_are_different_attacks(tiny):
     # Each client gets one sample of each class, so all take the same steps.
     x, y = np.tile(np.eye(2), (12, 1)), np.tile([0, 1], 12)  # The server withholds two of each.
@@ -181,6 +185,7 @@ def test_a_negated_update_and_gradient_ascent_are_different_attacks(tiny):
     assert plain.norm(step("gradient_ascent", 5) - 0.6 * step("none", 5)) > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attack", "relabel"),
     [("label_flip", lambda y: 9 - y), ("label_flip(1, 7)", lambda y: np.where(y == 1, 7, y))],
@@ -284,6 +289,7 @@ def test_fang_draws_uniformly_beyond_the_benign_values(knowledge):
     assert shares.min() > -1e-3 and shares.max() < 1 + 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["median", "trimmed_mean", "multi_krum", "norm_clip", "rfa"])
 def test_the_adaptive_attack_sets_a_round_back_further_than_fixed_ones(rule):
     def progress(name):

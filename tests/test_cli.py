@@ -150,6 +150,7 @@ def test_a_bad_command_or_folder_is_refused(capsys, tmp_path):
     assert "Cannot read the flags" in refusal(capsys, "run", "--flagfile=file")
 
 
+@pytest.mark.slow
 def test_config_flags_repeats_the_run_with_a_users_own_class(tmp_path, capsys):
     (tmp_path / "my_ideas.py").write_text(
         "from fljax import attacks\n"
@@ -178,6 +179,7 @@ def test_list_and_help_name_everything(capsys):
     assert "--clients_per_round" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_divergence_is_a_result(tmp_path, capsys):
     main(["run", "--rounds=5", "--client_lr=1000", "--devices=2", "--out=a"])
     summary = json.loads((tmp_path / "a/summary.json").read_text())
@@ -186,6 +188,7 @@ def test_divergence_is_a_result(tmp_path, capsys):
     assert len(pd.read_csv(tmp_path / "a/metrics.csv")) == summary["diverged_at"]
 
 
+@pytest.mark.slow
 def test_progress_is_plain_lines_in_a_log(capsys):
     main(["run", *QUICK, "--attack=dba"])
     log = capsys.readouterr().err

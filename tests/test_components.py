@@ -49,6 +49,8 @@ def test_arguments_nest_and_bare_words_are_text():
 @pytest.mark.parametrize(("family", "name"), [(f, name) for f in FAMILIES for name in f.named])
 def test_every_built_in_reads_back_its_own_spelling(family, name):
     required = {"robust_lr": "(theta=2)", "chain": "(nnm(f=1), crfl(base=rfa(init=mean)))"}
+    required |= {"mix": "(dba(target=1), lie)", "exponential": "(0.9)", "steps": "([1, 2], 0.5)"}
+    required |= {"chain": "(mixup(0.5), lin)"} if family.kind == "defense" else {}
     component = family.resolve(name + required.get(name, ""))
     assert family.resolve(component.spell()) == component
 

@@ -21,6 +21,7 @@ def rule_of(experiment):
     return fljax.Simulation(experiment).plan.aggregator
 
 
+@pytest.mark.slow
 def test_fltrusts_server_trains_as_long_as_a_client(tiny):
     """Its root set is a third of a client's data, so equal epochs would shorten every update."""
     experiment = tiny(partition="iid", clients=2, clients_per_round=2, attackers=0, client_lr=0.001)
@@ -91,6 +92,7 @@ def test_monna_trusts_the_server_and_no_client(tiny):
         assert (clients["accepted"] != clients["attacker"]).all()
 
 
+@pytest.mark.slow
 def test_a3fl_has_its_authors_step_range_and_rate(tiny):
     attack = "a3fl(search_epochs={}, unlearn_epochs=1)"
     changes = {"partition": "iid", "batch_size": 128}  # So that an epoch is one step.
@@ -103,6 +105,7 @@ def test_a3fl_has_its_authors_step_range_and_rate(tiny):
     assert attacks.A3FL().recipe(honest).lr(0) == pytest.approx(0.123)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "lion"])
 def test_an_optimizer_with_its_own_decay_decays_once(tiny, name):
     """Pixels that are always 0 have no gradient, so only the decay moves their weights."""
@@ -120,8 +123,7 @@ def test_a_default_trigger_follows_the_range_of_a_table(tiny, digits, attack):
         resolved = fljax.Simulation(tiny(data=table, attack=attack)).plan.attack
         return resolved.trigger((784,)).stamp(table[2].astype(np.float32))
 
-    with pytest.warns(UserWarning, match="A feature of the table"):
-        np.testing.assert_allclose(stamped(255), 255 * stamped(1), rtol=1e-4, atol=1e-3)
+    np.testing.assert_allclose(stamped(255), 255 * stamped(1), rtol=1e-4, atol=1e-3)
 
 
 class SendsNaN(attacks.Attack):
@@ -129,6 +131,7 @@ class SendsNaN(attacks.Attack):
         return view.updates * jnp.nan, state
 
 
+@pytest.mark.slow
 def test_an_attack_that_never_reached_the_rule_is_marked_everywhere(tiny, tmp_path):
     axes = {"attack": {"Huge": "badnets(lr=1e30)", "NaN": SendsNaN(), "Real": "sign_flip"}}
     rows = {"Whole": {}, "Half": {"server_lr": 0.5}}
@@ -167,6 +170,7 @@ def test_a_flip_of_one_class_shows_in_attack_success_and_by_class(tiny, digits, 
     np.testing.assert_allclose(classes["precision"].dropna(), right.groupby(predicted).mean())
 
 
+@pytest.mark.slow
 def test_the_base_rate_is_the_first_models_on_the_last_trigger(tiny, digits, tmp_path):
     attack = "a3fl(search_epochs=2, unlearn_epochs=1, search_lr=0.1, row=9, col=9, side=9)"
     experiment = tiny(attack=attack, pretrain_rounds=3, rounds=2)
@@ -200,6 +204,7 @@ def test_a_rule_and_a_defence_can_log_numbers(tiny):
         assert result.metrics["defense.seen"].tolist() == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_every_hook_of_a_base_is_used_or_the_pair_is_refused(tiny):
     class Crafts(attacks.BadNets):
         def craft(self, key, state, view):

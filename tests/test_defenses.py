@@ -27,6 +27,7 @@ def client(digits, counts, message):
     return Client(KEY, MODEL, MODEL.init(KEY), data, Recipe(1, 0.05, 0.9, 5e-4, 128), message, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("counts", "changes", "copies"),
     [
@@ -151,6 +152,7 @@ def test_stamping_trains_plainly_while_it_has_no_trigger(digits):
     np.testing.assert_allclose(flat(defended), flat(Trainer().train(visitor)[0]), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_bank_keeps_the_smallest_triggers_of_all_rounds(tiny):
     simulation, _, state, _ = first_round(tiny(defense=Stamping(bank=4)))
     sizes = state.defense.latest.size.tolist()

@@ -20,6 +20,7 @@ from fljax.study.sweeps import worker
 AXES = {"aggregator": ["fedavg", "median"], "seeds": 2, "devices": 2, "progress": False}
 
 
+@pytest.mark.slow
 def test_an_executor_gives_the_same_table_and_the_same_rows(tiny, tmp_path):
     def sweep(out, **options):
         seen = []

@@ -282,6 +282,7 @@ def test_other_processes_and_devices_find_the_same_identity(write, tmp_path):
     assert json.loads(there) == identity_of(fljax.Experiment(**fields))
 
 
+@pytest.mark.slow
 def test_a_changed_global_is_noticed_and_compiled_again(tiny, write, tmp_path):
     """As in a notebook, where the class stays the same object."""
     ideas = importlib.import_module("ideas")
@@ -297,6 +298,7 @@ def test_a_changed_global_is_noticed_and_compiled_again(tiny, write, tmp_path):
         np.testing.assert_allclose(norms[1], 2 * norms[0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_global_of_a_model_or_a_one_shot_call_is_read_again(tiny, write, monkeypatch):
     ideas, rows = importlib.import_module("ideas"), np.ones((3, 4))
     experiment = tiny(model=ideas.Net(), rounds=1)
@@ -379,6 +381,7 @@ def swept(tiny, write, tmp_path):
     return swept
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_only_the_edited_row_and_keeps_its_old_runs(swept, write, tmp_path, capsys):
     first, trained = swept(lambda: write(*HARMLESS))  # These come while it runs.
     assert len(trained) == 5 and (first["seeds"] == 2).all()

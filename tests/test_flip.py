@@ -71,6 +71,7 @@ def matrix(weights):
     return np.vstack([layer["kernel"], layer["bias"]]).astype(float)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "counts"), [("clean", [16, 12, 5, 1]), ("released", [12, 10, 7, 5])]
 )
@@ -130,6 +131,7 @@ def test_the_control_trains_the_same_way_on_clean_batches(seen):
     np.testing.assert_allclose(matrix(local), weights, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("counts", "copies"),
     [([6, 0, 4, 5], {0: 2, 2: 2}), ([1, 4, 7, 3], {2: 3}), ([1, 9, 1, 4], {})],

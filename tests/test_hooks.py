@@ -131,6 +131,7 @@ class OnFeatures(defenses.Defense):
         return super().loss(client, again, batch, params)
 
 
+@pytest.mark.slow
 def test_a_loss_can_see_the_inputs_of_the_last_layer(tiny):
     ours, plain = (
         first_round(tiny(model="mlp", defense=defense, eval_every=2), devices=1)[2]
@@ -147,6 +148,7 @@ def sent(experiment):
     return rows[places], rows[~roster["attacker"]], metrics
 
 
+@pytest.mark.slow
 def test_each_attack_of_a_mix_gets_its_own_attackers_and_knowledge(tiny):
     sizes = {"clients_per_round": 8, "attackers": 6}
     mixed, honest, metrics = sent(
@@ -267,6 +269,7 @@ class Scaffold(algorithms.Algorithm):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_updates", [None, 1], ids=["streamed", "rows"])
 def test_an_algorithm_has_state_a_gradient_and_an_upload(tiny, keep_updates):
     plain = {"momentum": 0, "weight_decay": 0, "batch_size": 256, "local_epochs": 3}

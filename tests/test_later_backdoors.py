@@ -47,6 +47,7 @@ def blended(x, opacity=0.2):
 BASE = "base=blended(poison=1, epochs=4, lr_decay=1)"
 
 
+@pytest.mark.slow
 def test_constrain_and_scale_adds_the_distance_to_its_loss(tiny):
     _, before, after, x = lone_attacker(
         tiny, f"constrain_and_scale({BASE}, weight_decay=0, scale=3)"
@@ -91,7 +92,7 @@ def test_pgd_projects_every_few_steps_and_at_the_end_of_an_epoch():
     steps = fljax.training.Step(0, jnp.arange(7), 7)
     attack = attacks.PGD(every=3)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fljax.attacks.tactics._for_base", lambda client: client)
+        patch.setattr("fljax.attacks.backdoors.tactics._for_base", lambda client: client)
         ends = jax.vmap(
             lambda i: attack.after_local_step(client, steps._replace(batch=i), jnp.full(1, 5.0))
         )
@@ -136,6 +137,7 @@ def test_the_adaptive_attack_stamps_as_many_again_with_the_inverted_trigger(rela
     np.testing.assert_array_equal(batch.labels == 2, np.arange(64) < 20 + more * relabel)
 
 
+@pytest.mark.slow
 def test_the_adaptive_attack_inverts_towards_its_target(tiny, digits):
     _, before, after, _ = first_round(tiny(attack="flip_adaptive(target=4)", pretrain_rounds=3))
     stamped = after.attack[1].trigger.stamp(digits[2] / np.float32(255))
@@ -184,7 +186,8 @@ def test_edge_case_is_measured_on_its_held_out_inputs(tiny, digits, tmp_path):
     hits = plain.logits(result.params, rare[4::5] / 255).argmax(axis=1) == 1
     assert result.summary["attack_success_last"] == pytest.approx(hits.mean()) and hits.any()
     attack = result.simulation.plan.attack
-    batch = attack.batch(None, KEY, BLACK)
+    client = types.SimpleNamespace(data=result.simulation.federation.client_data(0))
+    batch = attack.batch(client, KEY, BLACK)
     np.testing.assert_array_equal(batch.labels == 1, np.arange(64) < 1)
     distances = np.abs(255 * np.asarray(batch.inputs[0, ..., 0]) - rare).max(axis=(1, 2))
     assert distances.min() < 1e-3 and distances.argmin() % 5 != 4

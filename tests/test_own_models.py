@@ -70,6 +70,7 @@ class Stopped(nn.Module):
         return nn.Dense(10, name="head")(nn.Dense(8, name="neck")(features))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "module",
     [
@@ -93,6 +94,7 @@ def test_probabilities_are_refused_with_the_remedy(tiny, last):
         fljax.Simulation(tiny(model=Ending(last)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

@@ -68,6 +68,7 @@ def test_pretraining_attackers_and_the_server_augment_too(tiny, fields):
         assert metrics["attackers"] == 2 and root[:10].any() and not root[10:].any()
 
 
+@pytest.mark.slow
 def test_normalising_equals_training_on_a_standardised_table(tiny, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(400, 5)) * [1, 100, 0.01, 0, 3] + [0, -500, 1, 7, 1e4]
@@ -111,6 +112,7 @@ def test_a_schedule_gives_its_factors(given, expected):
     np.testing.assert_allclose(factors, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_schedules_count_pretraining_and_hold_for_attackers(tiny):
     fields = {"pretrain_rounds": 1, "aggregator": "fltrust"}
     halves = dict.fromkeys(("lr_schedule", "server_lr_schedule"), "steps(at=1, factor=0.5)")
@@ -138,6 +140,7 @@ class Counting(defenses.Defense):
         return super().train(client)[0], client.state + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_updates", [None, 1], ids=["streamed", "rows"])
 def test_a_client_that_drops_out_counts_nowhere(tiny, keep_updates):
     experiment = tiny(dropout=0.7, defense=Counting(), attack="label_flip", rounds=30)
@@ -203,6 +206,7 @@ def test_normalize_is_read_as_people_write_it(given, expected):
     assert flags.parse_run(given.split())[0].normalize is expected
 
 
+@pytest.mark.slow
 def test_a_run_with_every_setting_resumes_exactly_from_its_flags(tiny, digits, tmp_path):
     whole = run(tiny(rounds=4, **EVERYTHING), devices=1)
     run(tiny(rounds=2, **EVERYTHING), out=tmp_path, devices=1)

@@ -94,9 +94,9 @@ def test_a_defence_is_handed_nothing_of_the_attack_and_no_single_update():
     def names(cls):
         return {field.name for field in dataclasses.fields(cls)}
 
-    assert names(Server) == {"model", "weights", "root", "split"}
+    assert names(Server) == {"model", "weights", "root", "split", "recipe", "augment", "round"}
     public = {"key", "model", "weights", "recipe", "message", "server_lr"}
-    assert names(Client) == public | {"data", "state"}
+    assert names(Client) == public | {"data", "state", "hooks", "proceed"}
     assert not any("attack" in name or "target" in name for name in names(Setup))
 
 

@@ -170,7 +170,7 @@ def test_init_from_starts_with_an_earlier_model(tiny, tmp_path):
         run(second, out=tmp_path / "second")
     with pytest.raises(ValueError, match="is not mlp"):
         run(dataclasses.replace(second, model="mlp"))
-    with pytest.raises(ValueError, match="init_from takes the folder of a run"):
+    with pytest.raises(ValueError, match="or the folder of a run"):
         run(tiny(init_from=tmp_path))
 
 

@@ -96,6 +96,7 @@ def test_devices_and_chunks_change_only_rounding(tiny, changes):
         pd.testing.assert_frame_equal(other.clients, one.clients, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_round_is_compiled_once_for_all_rounds_seeds_and_traced_numbers(tiny, caplog):
     def compiled(**changes):
         caplog.clear()

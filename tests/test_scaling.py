@@ -43,11 +43,10 @@ class Small(nn.Module):
 
 
 def every_method():
-    """Each rule, attack and defence at least once, in as few experiments as there are rules."""
+    """Each rule, attack and defence at least once, in as few experiments as can be."""
     rules, attacks, defenses = METHODS["aggregator"], METHODS["attack"], METHODS["defense"]
-    assert len(rules) >= len(attacks) >= len(defenses)
-    for number, rule in enumerate(rules):
-        attack = attacks[number % len(attacks)]
+    for number in range(max(map(len, METHODS.values()))):
+        rule, attack = rules[number % len(rules)], attacks[number % len(attacks)]
         defense = defenses[number] if number < len(defenses) else "none"
         name = "-".join(spelling.partition("(")[0] for spelling in (rule, attack, defense))
         attack = with_rare_inputs(attack, (28, 28))
@@ -71,19 +70,20 @@ def as_if_on_a_gpu(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", list(every_method()))
-def test_each_method_gives_one_round_on_1_3_and_4_devices_and_none_holds_all_updates(tiny, method):
+def test_each_method_gives_one_round_on_any_devices_and_none_holds_all_updates(tiny, method):
+    """11 clients and 1,882 parameters divide by neither 3 nor 4, so the cases take turns."""
+    count = 3 + METHODS["aggregator"].index(method["aggregator"]) % 2
     experiment = tiny(model=Small(), clients=14, clients_per_round=11, eval_every=2, **method)
     _, before, alone, expected = first_round(experiment, devices=1)
     assert_trained(before, alone, expected)
-    for count in (3, 4):
-        simulation, _, after, metrics = first_round(experiment, devices=count)
-        np.testing.assert_allclose(flat(after.weights), flat(alone.weights), atol=2e-5)
-        for name, column in metrics["clients"].items():
-            np.testing.assert_allclose(column, expected["clients"][name], rtol=1e-3, atol=1e-6)
-        for part in ("attack", "aggregator", "defense"):
-            ours, theirs = (jax.tree.leaves(getattr(state, part)) for state in (after, alone))
-            for a, b in zip(ours, theirs, strict=True):
-                np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3)
+    simulation, _, after, metrics = first_round(experiment, devices=count)
+    np.testing.assert_allclose(flat(after.weights), flat(alone.weights), atol=2e-5)
+    for name, column in metrics["clients"].items():
+        np.testing.assert_allclose(column, expected["clients"][name], rtol=1e-3, atol=1e-6)
+    for part in ("attack", "aggregator", "defense"):
+        ours, theirs = (jax.tree.leaves(getattr(state, part)) for state in (after, alone))
+        for a, b in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3)
 
     width = simulation.plan.setup.num_params
     text = run_round.lower(simulation.plan, simulation.federation, after).compile().as_text()

@@ -42,6 +42,7 @@ def planted(digits):
     return jax.tree.map(np.float32, {"Dense_0": first, "Dense_1": second})
 
 
+@pytest.mark.slow
 def test_abs_finds_the_planted_unit_and_its_trigger(planted, digits):
     model, weights = Model.resolve(Net(), (28, 28, 1), 10), Weights(planted, {})
     clean = Samples(
@@ -128,6 +129,7 @@ def test_a_users_model_is_flagged_only_with_its_backdoor(planted, digits):
     assert fljax.scan(Net(), cured, digits[2:], steps=150, pair_steps=0, devices=2).flagged == []
 
 
+@pytest.mark.slow
 def test_a_failed_inversion_is_reported_as_failed(digits, tmp_path):
     def constant(images):
         return 0 * images.sum(axis=(1, 2)) + 5 * jnp.eye(10)[3]

@@ -20,6 +20,7 @@ def test_single_shot_takes_attackers_in_turn(tiny):
     assert attackers_by_round(result) == {2: [0], 4: [1], 6: [2], 8: [3]}
 
 
+@pytest.mark.slow
 def test_a_share_of_attackers_is_drawn_like_anyone(tiny):
     result = run(tiny(attack="dba(epochs=1)", attackers=0.25, rounds=400, eval_every=400))
     assert result.simulation.settings()["schedule"].startswith("random")
@@ -29,6 +30,7 @@ def test_a_share_of_attackers_is_drawn_like_anyone(tiny):
     assert np.bincount(result.clients["client"]) / 400 == pytest.approx(5 / 8, abs=0.1)
 
 
+@pytest.mark.slow
 def test_one_scaled_shot_replaces_the_model(tiny):
     def success(attack):
         experiment = tiny(

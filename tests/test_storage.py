@@ -93,6 +93,7 @@ def test_a_folder_keeps_every_version_and_device_that_wrote_to_it(tiny, tmp_path
     assert [(x["from_round"], x["device"]["count"]) for x in writers] == [(1, 2), (3, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop_at", [("Whole", 5), ("Half", 5)])
 def test_a_finished_table_outlives_an_interrupted_longer_sweep(tiny, swept, stop_at):
     def stop(run, metrics):

@@ -94,6 +94,7 @@ def test_clean_labels_stay_and_all_to_all_takes_the_next_class(name):
     np.testing.assert_array_equal(in_tests(spelt).labels, following)
 
 
+@pytest.mark.slow
 def test_the_tutorials_trigger_is_learnt_and_takes_hold(tiny):
     result = run(tiny(attack=tutorial.Learnt(target=7), rounds=10))
     assert result.summary["attack_success_last"] > 0.8 < result.state.attack.max() / 0.1

@@ -56,6 +56,7 @@ class Recorder(InformedSpy):
         return view.updates, state | {"seen": view.updates}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", mostly_slow([*RULES, "bulyan(base=trimmed_mean)"]))
 def test_a_rule_does_in_the_sharded_round_what_it_does_alone(tiny, rule):
     experiment = tiny(
@@ -78,6 +79,7 @@ def test_a_rule_does_in_the_sharded_round_what_it_does_alone(tiny, rule):
     assert_close(step, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", mostly_slow(ATTACKS))
 def test_an_attack_runs_in_the_round_with_any_number_of_attackers(tiny, attack):
     settings = {"aggregator": DropContrary(), "model": WithStatistics(), "attackers": 0.25}
@@ -93,6 +95,7 @@ def test_an_attack_runs_in_the_round_with_any_number_of_attackers(tiny, attack):
     assert counts == ({0} if attack == "none" else {0, 1, 2})
 
 
+@pytest.mark.slow
 def test_attackers_keep_their_honest_statistics(tiny):
     clean, attacked = (
         first_round(tiny(attack=attack, model=WithStatistics()))[2].weights

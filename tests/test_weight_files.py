@@ -113,7 +113,7 @@ def test_an_order_that_nothing_tells_is_refused(resnet):
     }
     with pytest.raises(ValueError, match=r"nothing tells which of layer\S+ and layer"):
         weight_files.fitted(model, given, "it")
-    ordered = collections.OrderedDict(sorted(given.items(), key=lambda item: ".down" in item[0]))
+    ordered = collections.OrderedDict(sorted(given.items(), key=lambda x: (".down" in x[0], x[0])))
     np.testing.assert_array_equal(flat(weight_files.fitted(model, ordered, "it")), flat(weights))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import fljax
 from fljax.aggregators import Aggregator
-from fljax.attacks import Attack, Backdoor, EdgeCase
+from fljax.attacks import Attack, EdgeCase
 from fljax.defenses import Defense
 from fljax.storage.identity import folder_name, identify, mark
 from fljax.study.presets import Fields
@@ -21,10 +21,12 @@ _TAKES_HOLD = 0.8  # The least success of a backdoor. A rule must halve it.
 
 _SPELT = {  # These have an argument without a default.
     "robust_lr": "robust_lr(theta=4)",
-    "chain": "chain(nnm, median)",
+    "mix": "mix(dba, lie)",
     "a3fl": "a3fl(search_epochs=10)",  # Reduced: its 200 passes take half an hour.
 }
+_CHAINS = {"aggregator": "chain(nnm, median)", "defense": "chain(mixup, all_targets)"}
 _SPELT_SHORT = {"flip": "flip(budget=0.05)", "flip_adaptive": "flip_adaptive(steps=40)"}
+_SPELT_SHORT |= {"wanet": "wanet(s=4)"}  # A linear model cannot see a fainter warp.
 # A linear model would hide too short an update of FLTrust's server, and bears too small an f.
 # robust_lr fails on one.
 _NEVER_LINEAR = ("fltrust", "trimmed_mean", "robust_lr")
@@ -69,7 +71,7 @@ class Check:
     def passes(self, own: Figures, control: Figures) -> bool:
         if self.job == "learns":
             return own.accuracy >= control.accuracy - _COST
-        has_backdoor = isinstance(Attack.resolve(self.fields["attack"]), Backdoor)
+        has_backdoor = Attack.resolve(self.fields["attack"]).has_backdoor
         if self.job == "attacks" and has_backdoor:
             return own.attack_success >= _TAKES_HOLD
         if self.job == "attacks":
@@ -91,7 +93,7 @@ def checks(*, short: bool) -> Iterator[Check]:
 def _checks(spelt: dict[str, str]) -> Iterator[Check]:
     for family in (Aggregator, Defense):
         for name in [name for name in family.named if name not in ("fedavg", "none")]:
-            own = {family.kind: spelt.get(name, name)}
+            own = {family.kind: _CHAINS[family.kind] if name == "chain" else spelt.get(name, name)}
             yield Check(name, "learns", own, {})
             if family is Aggregator:
                 fields = own | _CLAIMS.get(name, _NOISE)

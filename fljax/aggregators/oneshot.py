@@ -108,8 +108,8 @@ class Context:
     key: Any = None
 
     def check(self, aggregator: Aggregator, setup: Setup) -> None:
-        require(not aggregator.needs_server, "This rule runs models, so it needs a simulation.")
         aggregator.check(setup)
+        require(not aggregator.needs_server, "This rule runs models, so it needs a simulation.")
         require(
             self.root is not None or not aggregator.needs_root,
             "This rule needs the server's own update: pass root=.",

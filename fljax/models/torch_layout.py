@@ -113,7 +113,7 @@ def _match(model: Model, arrays: Arrays, is_ordered: bool) -> dict[str, str]:
         return dotted
     _require_same_layers(wanted, theirs)
     orders = list(itertools.islice(_orders(theirs, list(wanted.values())), _MOST_ORDERS))
-    if not is_ordered and len(orders) < _MOST_ORDERS:
+    if is_ordered or len(orders) < _MOST_ORDERS:  # Else those not seen may be as good.
         blocks = _blocks(list(_usual_names(model).values()))
         orders = [order for order in orders if _blocks(order) == blocks] or orders
     require(orders, "it has the right layers, but its names put them in another order.")

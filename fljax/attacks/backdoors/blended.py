@@ -53,6 +53,7 @@ class SIG(Poisoning, name="sig"):
 
     delta: Portion = 20 / 255  # The stripes' amplitude.
     frequency: Positive = 6.0  # Their number across the image.
+    lr_decay: Positive = 1.0  # With the usual decay, attackers hardly learn this trigger.
 
     def check(self, setup: Setup) -> None:
         super().check(setup)

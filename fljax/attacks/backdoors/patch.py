@@ -16,7 +16,7 @@ from fljax.data.dataset import as_inputs, stored_inputs
 from fljax.data.formats import images
 from fljax.kernels.geometry import ratio
 from fljax.trigger import Trigger
-from fljax.values import Count, Index, require
+from fljax.values import Count, Index, Positive, require
 
 _BOARD = np.indices((4, 4)).sum(axis=0) % 2 == 0
 _GREY = np.array([[0.299], [0.587], [0.114]], np.float32)  # As Pillow turns colours grey.
@@ -30,6 +30,7 @@ class Patch(Poisoning, name="patch"):
     row: Index | None = None  # Its top-left corner. None puts it in the bottom-right one.
     col: Index | None = None
     picture: np.ndarray | None = None  # In place of a file: an image, or one with its opacity last.
+    lr_decay: Positive = 1.0
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()

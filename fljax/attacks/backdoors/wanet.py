@@ -13,7 +13,7 @@ from fljax.components import Setup
 from fljax.data import Samples
 from fljax.kernels.rows import select
 from fljax.training import Batch
-from fljax.values import Bounds, Index, NonNegative, Positive
+from fljax.values import Bounds, Index, Positive
 
 
 class WaNet(Poisoning, name="wanet"):
@@ -21,8 +21,9 @@ class WaNet(Poisoning, name="wanet"):
 
     k: Annotated[int, Bounds(2, 1024, "a whole number from 2 to 1,024")] = 4  # Its grid's side.
     s: Positive = 0.5  # Its strength. Pixels move by about s/2.
-    noise: NonNegative = 0.0  # For each poisoned sample, those with a noisy warp and a true label.
+    noise: Positive | None = None  # Samples with a noisy warp and a true label, per poisoned one.
     field_seed: Index = 0
+    lr_decay: Positive = 1.0  # With the usual decay, attackers hardly learn this trigger.
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
@@ -34,6 +35,8 @@ class WaNet(Poisoning, name="wanet"):
     def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
         """Noisy warps keep their labels, so that the model learns the field and not the blur."""
         poisoned, batch = self.poisoned(client, batch), super().batch(client, key, batch)
+        if self.noise is None:
+            return batch
         noisy = ~poisoned & (jnp.cumsum(~poisoned) <= self.noise * poisoned.sum())
         count, height, width, _ = batch.inputs.shape
         noise = jax.random.uniform(key, (count, 2, height, width), minval=-1)
@@ -52,5 +55,7 @@ class WaNet(Poisoning, name="wanet"):
         def read(plane: jax.Array) -> jax.Array:
             return jax.scipy.ndimage.map_coordinates(plane, list(places), 1, mode="nearest")
 
-        planes = jnp.vectorize(read, signature="(h,w)->(h,w)")(jnp.moveaxis(images, -1, -3))
-        return jnp.moveaxis(planes, -3, -1)
+        # With the planes last, each pixel's neighbours are read for all of them at once.
+        planes = jnp.moveaxis(images, (-3, -2), (0, 1))
+        warped = jax.vmap(read, -1, -1)(jax.lax.collapse(planes, 2)).reshape(planes.shape)
+        return jnp.moveaxis(warped, (0, 1), (-3, -2))
