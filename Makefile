@@ -53,8 +53,8 @@ benchmark-all: install .venv-torch/peers
 benchmark-gpu: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.gpu --peer=.venv-torch/bin/python
 
-.venv-torch/peers:
+.venv-torch/peers: Makefile
 	python3 -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy scipy pfl==0.6.0
+	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy scipy safetensors pfl==0.6.0
 	.venv-torch/bin/pip install --quiet --no-deps byzfl==0.0.11 flwr==1.42.0
 	touch $@

@@ -118,13 +118,18 @@ class Component:
         for name, value in self.settings().items():
             text, default = _brief(value), getattr(type(self), spelt.get(name, name), ...)
             shown += [f"{name}={text}"] * (text != _brief(default))
-        name = (name_of(type(self), self.named) or type(self).__name__).rpartition(".")[2]
-        return f"{name}({', '.join(shown)})" if shown else name
+        return f"{short_name(self)}({', '.join(shown)})" if shown else short_name(self)
 
     def settings(self) -> dict[str, Any]:
         """The fields, by the names that a spelling uses."""
         names = field_hints(type(self))
         return {self.spelt_as.get(name, name): getattr(self, name) for name in names}
+
+
+def short_name(component: Component) -> str:
+    """Without its module and its arguments."""
+    cls = type(component)
+    return (name_of(cls, cls.named) or cls.__name__).rpartition(".")[2]
 
 
 def is_function(value: Any) -> bool:
@@ -269,10 +274,14 @@ class Compound(Component):
         name = name_of(type(self), self.named)
         return spelling.write_call(name, [member.spell() for member in members], self)
 
+    def brief(self) -> str:
+        (members,) = self.settings().values()
+        return f"{short_name(self)}({', '.join(member.brief() for member in members)})"
+
 
 def numbers_of_each(members: tuple[Logging, ...], states: Any) -> list[dict[str, Any]]:
     """What each of these plug-ins logs, with its name in front of each entry."""
-    names = [member.brief().partition("(")[0] for member in members]
+    names = list(map(short_name, members))
     names = [f"{name}{i + 1}" if names.count(name) > 1 else name for i, name in enumerate(names)]
     return [
         {f"{name}.{key}": value for key, value in member.numbers(state).items()}

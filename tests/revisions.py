@@ -17,6 +17,7 @@ from fljax.engine.schedules import Schedule
 from fljax.inversion import Method
 from fljax.models.builtin import MODELS
 from fljax.storage.identity import identify
+from fljax.training import Augment
 from fljax.training.optimizers import OPTIMIZERS
 
 FILE = Path(__file__).with_suffix(".json")
@@ -32,6 +33,8 @@ _VALUES = {
     "schedule": list(Schedule.named),
     "client_optimizer": list(OPTIMIZERS),
     "model": list(MODELS),
+    "augment": [name for name in Augment.named if name != "none"],
+    "lr_schedule": ["exponential(0.5)", "steps(at=1)", "cosine(30)"],
 }
 _VALUES["defense"] = [
     *_VALUES["defense"],

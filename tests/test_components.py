@@ -1,3 +1,4 @@
+import ast
 import dataclasses
 import functools
 import subprocess
@@ -122,3 +123,15 @@ assert dict(os.environ) == environment and "flax.nnx" not in sys.modules
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a device has started.
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_engine_imports_no_method_but_the_neutral_ones():
+    neutral = {"none", "fedavg", "plain", "constant", "random"}
+    methods = {x.__name__ for f in FAMILIES for name, x in f.named.items() if name not in neutral}
+    package, named = Path(__file__).parents[1] / "fljax", set()
+    files = [package / "aggregators/streaming.py", package / "aggregators/oneshot.py"]
+    for layer in ("engine", "runtime", "storage", "reports", "study", "cli"):
+        files += package.glob(f"{layer}/**/*.py")
+    for file in files:
+        named |= {x.name for x in ast.walk(ast.parse(file.read_bytes())) if type(x) is ast.alias}
+    assert "FedAvg" in named and not named & methods

@@ -67,19 +67,18 @@ def test_sweeps_are_accepted(command, tmp_path, monkeypatch):
 def test_commands_are_accepted(command):
     experiment, _ = flags.parse_run(shlex.split(command, comments=True))
     # The reader's own data and modules are not here.
-    own = {"data": "mnist_5k", "label": "", "client_column": ""}
+    own = {"data": "mnist_5k", "label": "", "client_column": "", "init_from": ""}
     own |= {"attack": "none"} if "my_ideas" in command else {}
     own |= {"partition": "iid", "clients": 50} if "natural" in command else {}
     assert fljax.Simulation(dataclasses.replace(experiment, **own)).plan.setup.num_classes == 10
 
 
 def test_every_flag_method_and_argument_is_documented():
-    names = [
-        f"--{name}"
-        for name in (*flags.FIELDS, *flags.PLACE, *flags.HOSTS, *flags.SWEEP, *flags.SCAN)
-    ]
+    groups = (flags.FIELDS, flags.PLACE, flags.HOSTS, flags.SWEEP, flags.SCAN, flags.EXPORT)
+    names = [f"--{name}" for group in groups for name in group]
     for family in FAMILIES:
-        names += [*family.named, *(a for cls in family.named.values() for a in field_hints(cls))]
+        names += [*family.named]
+        names += [x.spelt_as.get(a, a) for x in family.named.values() for a in field_hints(x)]
     code = " ".join(re.findall(r"`[^`\n]+`", MANUAL))
     assert [name for name in names if not re.search(rf"(?<![\w-]){name}\b", code)] == []
 

@@ -8,7 +8,7 @@ import pytest
 
 from experiments.fitness import checks as fitness
 from fljax import aggregators
-from fljax.engine import round as rounds
+from fljax.engine import aggregation
 from fljax.engine.local_training import flat
 
 CHECKS = {f"{check.method}-{check.job}": check for check in fitness.checks(short=True)}
@@ -46,7 +46,7 @@ def test_it_fails_if_fltrusts_server_trains_for_a_clients_epochs(monkeypatch):
             optax.tree.sub(server.train(key, server.root, server.recipe), server.weights)
         ).params
 
-    monkeypatch.setattr(rounds, "root_update", one_epoch)
+    monkeypatch.setattr(aggregation, "root_update", one_epoch)
     check = CHECKS["fltrust-learns"]
     assert not check.passes(fitness.measure(check.fields, 0), control(check))
 

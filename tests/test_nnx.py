@@ -65,3 +65,9 @@ def test_a_run_learns_resumes_and_loads(tiny, nnx, net, digits, tmp_path):
     np.testing.assert_array_equal(result.params["conv"]["kernel"], net.conv.kernel[...])
     predicted = fljax.load(tmp_path).predict(digits[2]).argmax(axis=1)
     assert np.mean(predicted == digits[3]) == result.summary["accuracy_last"]
+
+
+@pytest.mark.slow
+def test_a_module_can_be_scanned_through_its_hidden_layers(net, digits):
+    found = fljax.scan(net, data=digits[2:], inverter="abs", steps=2, pair_steps=0, devices=1)
+    assert found.sizes.shape == (10,) and (net.norm.var[...] == 1).all()

@@ -13,6 +13,8 @@ from helpers import first_round, flat, run
 import fljax
 from fljax import archive, defenses
 from fljax.cli import flags
+from fljax.engine.aggregation import root_update
+from fljax.engine.state import server_view
 from fljax.storage.identity import identify, mark
 from fljax.training import CropFlip
 from fljax.training.rates import RateSchedule
@@ -63,8 +65,8 @@ def test_pretraining_attackers_and_the_server_augment_too(tiny, fields):
     pixels = metrics["updates"][:, 10:].reshape(5, 784, 10).any(axis=2).sum(axis=1)
     np.testing.assert_array_equal(pixels, 16 * metrics["clients"]["attacker"])
     if "attack" in fields:
-        server = fljax.engine.state.server_view(simulation.plan, simulation.federation, drawn, 1)
-        root = fljax.engine.local_training.root_update(state.key, server, np.array([16]))
+        server = server_view(simulation.plan, simulation.federation, drawn, 1)
+        root = root_update(state.key, server, np.array([16]))
         assert metrics["attackers"] == 2 and root[:10].any() and not root[10:].any()
 
 
@@ -102,7 +104,8 @@ def test_images_are_normalised_by_channel_and_only_if_asked(tiny):
         ("steps(2)", [1, 1, 0.1, 0.1]),
         ("cosine", (1 + np.cos(np.pi * np.arange(4) / 4)) / 2),
         (lambda done: 0.5 if done > 1 else 1, [1, 1, 0.5, 0.5]),
-        (lambda done: 1, [1, 1, 1, 1]),
+        (lambda done: 2 ** -(done // 2), [1, 1, 0.5, 0.5]),
+        (optax.constant_schedule(1), [1, 1, 1, 1]),
         (optax.linear_schedule(1, 0, 4), [1, 0.75, 0.5, 0.25]),
     ],
 )

@@ -1,6 +1,8 @@
-"""Weights from trees and files, and into files. `benchmarks/gpu` checks them against PyTorch."""
+"""Weights from trees and files, and into files."""
 
 import collections
+import subprocess
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -146,3 +148,30 @@ def test_nothing_is_unpickled_and_a_damaged_file_is_refused(tiny, tmp_path):
     for name in ("a.npz", "missing.npz", *names):
         with pytest.raises(ValueError, match="can run code" if name == "a.pt" else "Cannot read"):
             first(tiny(init_from=tmp_path / name))
+
+
+@pytest.mark.slow
+def test_weights_come_from_pytorch_and_go_back(tiny, tmp_path):
+    root = Path(__file__).parents[1]
+    if not (python := root / ".venv-torch/bin/python").exists():
+        pytest.skip("make benchmark-gpu installs PyTorch")
+
+    def in_torch(action):
+        subprocess.run([python, "-m", "tests.torch_side", action, tmp_path], check=True, cwd=root)
+        return {name: np.load(tmp_path / f"{name}-{action}.npy") for name in ("cnn", "resnet18")}
+
+    predicted = {}
+    for name, expected in in_torch("save").items():
+        x = np.load(tmp_path / f"{name}.npy").transpose(0, 2, 3, 1)
+        data = (np.tile(x, (5, 1, 1, 1)), np.arange(40) % 10, x, np.arange(8))
+        fields = {"data": data, "model": name, "init_from": tmp_path / f"{name}.safetensors"}
+        sizes = {"clients": 2, "clients_per_round": 1, "attackers": 0, "batch_size": 4, "rounds": 1}
+        simulation = fljax.Simulation(experiment := tiny(client_lr=1e-3, **fields, **sizes))
+        logits = jax.jit(simulation.plan.model.logits)(simulation.first_weights, x)
+        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0)
+        result = run(experiment, devices=1)
+        result.export(tmp_path / f"{name}-back.safetensors", layout="torch")
+        predicted[name] = result.predict(x)
+        assert np.abs(predicted[name] - expected).max() > 1e-3  # It has learnt something.
+    for name, logits in in_torch("load").items():
+        np.testing.assert_allclose(logits, predicted[name], atol=1e-4, rtol=0)

@@ -8,7 +8,7 @@ import jax
 from fljax.aggregators.base import Aggregator, Wrapper, default_f
 from fljax.aggregators.mixing import PreAggregator
 from fljax.aggregators.updates import Aggregate, Updates
-from fljax.components import Compound, Setup, overrides
+from fljax.components import Compound, Setup, overrides, short_name
 from fljax.values import require
 
 _ONLY_OF_THE_LAST = (
@@ -53,9 +53,7 @@ class Chain(Compound, Wrapper, name="chain"):
             f"chain(nnm(f=2), median). This is {self.spell()}.",
         )
         for late in before[1:]:
-            require(
-                not late.goes_first, f"In a chain, {late.brief().partition('(')[0]} goes first."
-            )
+            require(not late.goes_first, f"In a chain, {short_name(late)} goes first.")
         require(
             not (self.tracks_clients and any(stage.mixes_clients for stage in before)),
             f"{self.inner.spell()} keeps a record of each client, so nnm and bucketing, which mix "

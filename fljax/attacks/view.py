@@ -14,7 +14,7 @@ from fljax.data import Samples
 from fljax.kernels.matrix import Matrix
 from fljax.kernels.rows import keep, take
 from fljax.models import Model, Weights
-from fljax.training import ClientData
+from fljax.training import ClientData, Recipe
 
 Knowledge = Literal["own", "honest"]
 
@@ -32,6 +32,7 @@ class Adversary:
     round: Any = 0  # From 1.
     present: Any = None  # [num_attackers]; by rank, who attacks in this round.
     own_states: Any = ()  # Those of all attackers, stacked by rank.
+    recipe: Recipe | None = None  # The honest clients', in this round.
 
     def sample(self, key: jax.Array, count: int) -> Samples:
         """Draws samples with replacement, each from a random attacker."""

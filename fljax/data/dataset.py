@@ -168,7 +168,7 @@ def stored_inputs(values: Any, what: str) -> np.ndarray:
     require(
         low >= 0 and high <= (255 if as_bytes else 1),
         f"{what} run from {low} to {high}. Images must be integers from 0 to 255 or floats from "
-        "0 to 1; normalise inside the model.",
+        "0 to 1. The setting normalize standardises them afterwards.",
     )
     return x.astype(np.uint8 if as_bytes else np.float32, copy=False)
 

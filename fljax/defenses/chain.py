@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import jax
 
-from fljax.components import Compound, Setup, numbers_of_each
+from fljax.components import Compound, Setup, numbers_of_each, short_name
 from fljax.defenses.base import Defense
 from fljax.inversion import Inversion
 from fljax.models import Weights
@@ -33,7 +33,7 @@ class Chain(Compound, Defense, name="chain"):
 
     def check(self, setup: Setup) -> None:
         require(self.stages, "chain needs defences, as in chain(mixup, all_targets).")
-        loops = [stage.brief().partition("(")[0] for stage in self.stages if stage.has_own_loop]
+        loops = [short_name(stage) for stage in self.stages if stage.has_own_loop]
         require(
             len(loops) < 2,
             f"{' and '.join(loops)} each replace the clients' training, so a chain can hold only "

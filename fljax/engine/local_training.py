@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.flatten_util import ravel_pytree
 
 from fljax.aggregators import streaming
@@ -21,7 +20,6 @@ from fljax.kernels.rows import put, take
 from fljax.models import Weights
 from fljax.models.adapter import clamp_variances
 from fljax.runtime.placement import Jobs, Role
-from fljax.server import Server
 from fljax.training import Client
 
 
@@ -152,22 +150,6 @@ def train_clients(
         attackers=put(state.attackers, jnp.where(cohort.attacking, ranks, nobody), memories.attack),
     )
     return total, sent, state
-
-
-def root_update(key: jax.Array, server: Server, sizes: jax.Array) -> jax.Array:
-    """What the server learns from its root set in the steps of the largest of these clients, `[d]`.
-
-    With equal epochs on so few samples, it would be far shorter than the clients' updates. With
-    their mean steps it still is where they are skewed, as the root set is not.
-    """
-    assert server.recipe is not None
-    steps, per_epoch = (
-        server.recipe.steps(sizes.max()),
-        server.recipe.batches(len(server.root.labels)),
-    )
-    recipe = dataclasses.replace(server.recipe, epochs=-(-steps // per_epoch))
-    local = server.train(key, server.root, recipe, most=steps)
-    return flat(optax.tree.sub(local, server.weights)).params
 
 
 def flat(weights: Weights) -> Weights:

@@ -8,7 +8,8 @@ import numpy as np
 
 from fljax.engine.federation import Federation
 from fljax.engine.plan import Plan
-from fljax.engine.round import Record, play_round
+from fljax.engine.record import Record
+from fljax.engine.round import play_round
 from fljax.engine.state import State
 from fljax.kernels.rows import put_one, take, zeros
 from fljax.models import Weights

@@ -6,60 +6,37 @@ sample → message → prepare → local training → craft → aggregate → se
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from fljax.aggregators import Aggregate, Updates, streaming
-from fljax.aggregators.updates import Models
+from fljax.aggregators import Aggregate, Updates
 from fljax.algorithms import Uploads
 from fljax.attacks import Adversary, View
 from fljax.attacks.base import as_function
 from fljax.attacks.view import Probe
 from fljax.engine import plugin_checks
+from fljax.engine.aggregation import apply_rule, finish_stream, screening
 from fljax.engine.federation import Federation
 from fljax.engine.local_training import (
     Cohort,
-    flat,
-    root_update,
     shifted_buffers,
     train_clients,
     unflat,
 )
 from fljax.engine.plan import Plan
 from fljax.engine.randomness import Purpose
+from fljax.engine.record import Record, record_of
 from fljax.engine.schedules import sample
 from fljax.engine.state import State, server_view, settled
-from fljax.kernels.matrix import Matrix
-from fljax.kernels.rows import put_one, take
+from fljax.kernels.rows import put_one
 from fljax.models import Weights
 from fljax.server import Server
 
 REVISION = 1  # As a method's: it rises when the results of plain FedAvg change.
-
-
-class Roster(NamedTuple):
-    """The sampled clients of a round; each field is `[clients_per_round]`."""
-
-    client: Any
-    attacker: Any  # Whether it attacked in this round.
-    norm: Any  # Of the parameter update that it sent.
-    accepted: Any
-    weight: Any
-    score: Any = None  # If the rule gives any.
-    dropped: Any = None  # If clients can drop out.
-
-
-class Record(NamedTuple):
-    """What happened in a round."""
-
-    roster: Roster
-    numbers: dict[str, Any]  # From the plug-ins, as columns of `metrics.csv`.
-    diverged: Any
-    updates: Any = None  # [n, d], as they were sent, if the plan keeps them.
 
 
 def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Record]:
@@ -75,14 +52,16 @@ def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State,
     (total, further), sent, state = train_clients(plan, federation, state, message, cohort)
 
     if plan.streams:
-        outcome = _finish_stream(plan, state, cohort, total, sent)
+        outcome = finish_stream(plan, state, cohort, total, sent)
     else:
-        screen = _screen(plan, federation, state, cohort, server_with(state.weights), sent.buffers)
+        screen = screening(
+            plan, federation, state, cohort, server_with(state.weights), sent.buffers
+        )
         rows, acted = sent.params, jnp.asarray(True)
         if plan.attack.crafts and len(federation.attackers):
             ranks = jnp.where(cohort.attacking, federation.ranks[cohort.ids], -1)
             rows, acted, state = _craft(plan, state, adversary(state), screen(rows), rows, ranks)
-        outcome = _aggregate(plan, state, screen(rows))._replace(rows=rows, acted=acted)
+        outcome = apply_rule(plan, state, screen(rows))._replace(rows=rows, acted=acted)
     state = dataclasses.replace(state, aggregator=outcome.state)
     state = _step_server(plan, state, outcome.aggregate, further, cohort.sending.sum())
 
@@ -92,18 +71,7 @@ def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State,
         state = dataclasses.replace(state, attack=seen)
     state = dataclasses.replace(state, round=number)
     plugin_checks.require_steady(plan, start, state)
-    return plan.placement.replicate((settled(plan, state), _record(plan, state, cohort, outcome)))
-
-
-class _Outcome(NamedTuple):
-    """Of the rule."""
-
-    aggregate: Aggregate
-    state: Any
-    valid: jax.Array
-    squared_norms: jax.Array
-    rows: Any = None
-    acted: Any = True  # Whether the attack did, if it crafts.
+    return plan.placement.replicate((settled(plan, state), record_of(plan, state, cohort, outcome)))
 
 
 def _draw_cohort(plan: Plan, federation: Federation, state: State) -> Cohort:
@@ -140,80 +108,14 @@ def _adversary(
         .at[cohort.ids]
         .set(cohort.attacking)[federation.attackers],
         own_states=state.attackers,
+        recipe=plan.recipe,
     )
-
-
-def _finish_stream(plan: Plan, state: State, cohort: Cohort, total: Any, receipts: Any) -> _Outcome:
-    rule = (plan.aggregator, state.key_for(Purpose.AGGREGATOR), state.aggregator)
-    given = (flat(total), receipts, cohort.weights, flat(state.weights).params)
-    aggregate, after = plan.placement.on_each(streaming.finish, *rule, *given)
-    return _Outcome(aggregate, after, receipts.valid, receipts.squared_norm)
-
-
-def _screen(
-    plan: Plan, federation: Federation, state: State, cohort: Cohort, server: Server, buffers: Any
-) -> Callable[[jax.Array], Updates]:
-    """From the clients' rows to all that the rule is given."""
-    rule, key, sizes = plan.aggregator, state.key_for(Purpose.ROOT_UPDATE), federation.sizes
-    models = Models(server, functools.partial(_map_models, plan, server.weights))
-    return functools.partial(
-        Updates.screen,
-        buffers=buffers,
-        mask=cohort.sending,
-        weights=cohort.weights,
-        clients=cohort.ids,
-        model=flat(state.weights).params,
-        root=root_update(key, server, sizes[cohort.ids]) if rule.needs_root else None,
-        last_layer=plan.setup.last_layer,
-        _models=(lambda: models) if rule.needs_server else None,
-    )
-
-
-def _map_models(
-    plan: Plan, start: Weights, function: Callable[..., Any], rows: Matrix, buffers: Any, more: Any
-) -> Any:
-    def fetch(index: jax.Array) -> Any:
-        chosen = plan.placement.by_columns(rows.map(lambda block: block[index]).dense())
-        return chosen, *take((buffers, more), index)
-
-    def run(row: Any) -> Any:
-        update, drift, arguments = row
-        params = optax.tree.add(start.params, unflat(update, start.params))
-        return function(Weights(params, shifted_buffers(start.buffers, drift)), *arguments)
-
-    return plan.placement.map_rows(run, fetch, len(buffers))
-
-
-def _aggregate(plan: Plan, state: State, updates: Updates) -> _Outcome:
-    result = plan.aggregator.apply(state.key_for(Purpose.AGGREGATOR), state.aggregator, updates)
-    plugin_checks.require_aggregate(plan, result)
-    return _Outcome(*result, updates.mask, updates.squared_norms)
 
 
 def _repair(plan: Plan, state: State, server: Server) -> State:
     defense = plan.defense.after_round(state.key_for(Purpose.DEFENSE), state.defense, server)
     weights, defense = plan.defense.repair(state.key_for(Purpose.REPAIR), defense, server)
     return _with_weights(plan, dataclasses.replace(state, defense=defense), weights)
-
-
-def _record(plan: Plan, state: State, cohort: Cohort, outcome: _Outcome) -> Record:
-    # Screening keeps the model finite when all honest training blows up; that is divergence too.
-    honest, aggregate = cohort.sending & ~cohort.attacking, outcome.aggregate
-    witnesses = jnp.where(honest.any(), honest, cohort.sending)
-    finite = jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(state.weights)])
-    diverged = ~finite.all() | (witnesses.any() & ~(outcome.valid & witnesses).any())
-    norms = jnp.where(cohort.sending, jnp.sqrt(outcome.squared_norms), jnp.nan)
-    roster = Roster(cohort.ids, cohort.attacking, norms, aggregate.accepted, aggregate.weight)
-    if aggregate.score is not None:
-        roster = roster._replace(score=jnp.where(outcome.valid, aggregate.score, jnp.nan))
-    if plan.dropout is not None:
-        roster = roster._replace(dropped=~cohort.sending)
-    numbers = {} if aggregate.f is None else {"f": aggregate.f}
-    for kind in ("attack", "aggregator", "defense", "algorithm"):
-        counts = cohort.attacking.any() & outcome.acted if kind == "attack" else True
-        for name, value in getattr(plan, kind).numbers(getattr(state, kind)).items():
-            numbers[f"{kind}.{name}"] = jnp.where(counts, value, jnp.nan)
-    return Record(roster, numbers, diverged, outcome.rows if plan.keeps_updates else None)
 
 
 def _prepare_attack(plan: Plan, state: State, adversary: Adversary, attacking: jax.Array) -> State:

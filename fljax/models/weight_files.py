@@ -1,5 +1,6 @@
 """A model's weights from other people's trees and files, and into files. Nothing is unpickled."""
 
+import collections
 import io
 import os
 from collections.abc import Mapping
@@ -86,8 +87,11 @@ def _arrays(given: Any) -> tuple[Arrays, bool]:
         given = weights_of(given)
     tree = given._asdict() if isinstance(given, Weights) else given
     require(isinstance(tree, Mapping), f"Expected a tree of weights, not {type(given).__name__}.")
-    # `safetensors.numpy.load_file` also gives a plain dict, in an order that means nothing.
-    return _flat(tree), type(given) is not dict
+    try:
+        # A `state_dict` is ordered. A plain dict may come from a file that was sorted.
+        return _flat(tree), isinstance(given, collections.OrderedDict)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise SettingError(f"The weights must be arrays that NumPy can read: {error}") from None
 
 
 def _flat(tree: Mapping[Any, Any], prefix: str = "") -> Arrays:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fljax import archive
-from fljax.engine.round import Roster
+from fljax.engine.record import Roster
 from fljax.engine.simulation import Metrics
 
 _FIRST_COLUMNS = ["round", "accuracy", "attack_success", "loss", "seconds"]

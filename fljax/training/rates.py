@@ -124,8 +124,7 @@ class _Table(RateSchedule):
 
 
 def _values(function: Callable[[Any], Any]) -> Any:
-    """Called round by round, a function of JAX's, such as optax's, would take seconds."""
-    try:
+    """Plain Python gets Python's integers, for which `2**-done` is not 0."""
+    if isinstance(function(0), jax.Array):  # Round by round, optax's would take seconds.
         return jax.vmap(function)(jnp.arange(MAX_ROUNDS))
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, TypeError):  # It is plain Python.
-        return [function(done) for done in range(MAX_ROUNDS)]
+    return [function(done) for done in range(MAX_ROUNDS)]

@@ -14,6 +14,7 @@ from fljax.data import Samples
 from fljax.data.dataset import checked_samples
 from fljax.inversion import Method, anomaly
 from fljax.models import Model, Weights, weight_files
+from fljax.models.model import is_nnx
 from fljax.runtime.placement import Placement
 from fljax.storage.loading import load
 from fljax.storage.result import Result
@@ -45,7 +46,7 @@ def scan(
 
     Args:
         model: A run's result or folder; a linen module or a model's name, with its `variables` or
-            its parameters; or a JAX function from images in [0, 1] to logits.
+            its parameters; an NNX module; or a JAX function from images in [0, 1] to logits.
         data: Clean `(images, labels)`, or a source whose test set is used. A run has its own.
         images: Of each class, at most.
         steps: Of the inverter, for each class.
@@ -97,14 +98,15 @@ def _subject(given: Any, variables: Any, data: Any) -> tuple[Model, Weights, Sam
     require(data is not None, "scan needs clean images: give data=(images, labels).")
     clean = _clean(data)
     shape, classes = clean.inputs.shape[1:], int(clean.labels.max()) + 1
-    if variables is None:
+    if is_nnx(given) and not isinstance(given, type):
+        variables = given if variables is None else variables
+    elif variables is None:
         require(
             callable(given) and not isinstance(given, nn.Module | type),
             "scan takes a run, a linen module with its variables, or a function of images.",
         )
         classes = jax.eval_shape(given, jax.ShapeDtypeStruct((2, *shape), np.float32)).shape[-1]
         return Model(_Function(given), shape, classes).checked(), Weights({}, {}), clean
-    require(isinstance(variables, Mapping), "variables must be the dict that linen's init returns.")
     model = Model.resolve(given, shape, classes)
     return (
         model,

@@ -82,13 +82,10 @@ def sweep(
     require(
         not hosts.are_several(), "After connect, a sweep cannot run: give it an executor instead."
     )
-    grid, options = (
-        Grid.of(base, rows, axes),
-        Options(devices, chunk_size, rounds_per_dispatch, deterministic, keep_updates),
-    )
-    builder = planning.Builder(None if executor else options)
+    options = Options(devices, chunk_size, rounds_per_dispatch, deterministic, keep_updates)
+    builder = planning.Builder(None if executor else options)  # Before any value can start JAX.
     worker.note_start()
-    manifest, jobs = planning.plan(grid, builder)
+    manifest, jobs = planning.plan(Grid.of(base, rows, axes), builder)
     with contextlib.ExitStack() as stack:
         folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory())).expanduser()
         if not dry_run:
