@@ -13,6 +13,7 @@ UV := .tools/bin/uv
 install: $(UV)
 	@UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --quiet --frozen --inexact --compile-bytecode \
 		--python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(EXTRA:%=--extra %)
+	@$(BIN)/python -m compileall -q fljax
 
 $(UV):
 	$(PYTHON) -m venv .tools

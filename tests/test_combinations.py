@@ -8,6 +8,7 @@ from helpers import METHODS, abstract_state, assert_trained, first_round, with_r
 
 import fljax
 from fljax.engine.round import play_round
+from fljax.training import client
 
 pytestmark = pytest.mark.slow
 
@@ -55,9 +56,11 @@ def test_the_cases_hold_every_pair():
 
 
 @pytest.mark.parametrize("attack", ATTACKS)
-def test_every_pair_traces(small, attack):
+def test_every_pair_traces(small, attack, monkeypatch):
     """Tracing also checks that no state changes its shape, and what a rule returns."""
     for case in [case for case in TRACED if case[1] == attack]:
+        if case not in _WITH_DEFENSES:  # These add only a rule, which no local step can reach.
+            monkeypatch.setattr(client, "fit", lambda key, model, weights, *_, **__: weights)
         simulation = fljax.Simulation(small(*case), devices=1)
         given = (simulation.plan, simulation.federation, abstract_state(simulation))
         _, record = jax.eval_shape(play_round, *given)

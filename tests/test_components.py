@@ -133,5 +133,7 @@ def test_the_engine_imports_no_method_but_the_neutral_ones():
     for layer in ("engine", "runtime", "storage", "reports", "study", "cli"):
         files += package.glob(f"{layer}/**/*.py")
     for file in files:
-        named |= {x.name for x in ast.walk(ast.parse(file.read_bytes())) if type(x) is ast.alias}
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("fljax"):
+                named |= {alias.name for alias in node.names}
     assert "FedAvg" in named and not named & methods

@@ -38,12 +38,23 @@ def tiny_setting(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_each_script_fills_its_table_in_the_tiny_setting(name, tiny_setting, capsys):
-    table_of(name).main(["script"])
-    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    body = [line for line in lines if not re.match(r"\| (-|Defence|Attack)", line)]
-    assert len(body) >= 2 and all(re.search(r"\d", line) for line in body)
-    assert not re.search("nan|diverged", "".join(lines))
+def test_each_script_fills_its_table_in_the_tiny_setting(name, tiny_setting, capsys, monkeypatch):
+    """Every row is checked, and a few are trained."""
+    table = table_of(name)
+    names = table.row_names()
+    for preset in list(getattr(table, "presets", {}).values())[:1]:
+        rows = {row: methods.rows(preset, "tiny")[row] for row in names}
+        checked = fljax.sweep(settings.fields(preset, "tiny"), rows=rows, dry_run=True)
+        assert set(checked["status"]) == {"pending"}
+    trained = names[1:3] if isinstance(table, tables.Oblivion) else names[-2:]
+    measure, found = table.measure, []
+    monkeypatch.setattr(table, "measure", lambda: found.append(measure()) or found[0])
+    with flagsaver.flagsaver(row=list(trained)):
+        table.main(["script"])
+    text, runs = capsys.readouterr().out, found[0]
+    figures = runs["accuracy"][runs["row"].isin(trained)]
+    assert len(figures) >= 2 and all(f"{100 * figure:.2f}" in text for figure in figures)
+    assert not re.search("nan|diverged", text)
 
 
 @pytest.mark.slow

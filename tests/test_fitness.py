@@ -22,6 +22,10 @@ def control(check):
     return _MEASURED[key]
 
 
+def computes_little(check):
+    return "model" in check.fields and "aggregator" in check.fields
+
+
 @pytest.fixture(autouse=True)
 def release_each_round():
     yield
@@ -29,9 +33,13 @@ def release_each_round():
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 @pytest.mark.parametrize(
-    "name", [k for k, v in CHECKS.items() if (v.method, v.job) not in fitness.EXCEPTIONS]
+    "name",
+    [
+        pytest.param(name, marks=() if computes_little(check) else pytest.mark.optimised)
+        for name, check in CHECKS.items()
+        if (check.method, check.job) not in fitness.EXCEPTIONS
+    ],
 )
 def test_it_does_its_job(name):
     own, without = fitness.measure(CHECKS[name].fields, 0), control(CHECKS[name])

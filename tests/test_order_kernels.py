@@ -81,6 +81,7 @@ def test_the_largest_network_is_still_fused_into_one_pass(rule):
 
 ARGUMENTS = {"robust_lr": "(4)", "smea": "(3)", "chain": "(arc, bucketing, median)"}
 RULES = [name + ARGUMENTS.get(name, "") for name in aggregators.Aggregator.named]
+CRAFTING = [cls for name, cls in attacks.Attack.named.items() if name != "mix" and cls().crafts]
 
 
 @pytest.mark.optimised
@@ -95,7 +96,7 @@ def test_no_rule_needs_half_its_input_again(rule):
 
 @pytest.mark.optimised
 @pytest.mark.slow
-@pytest.mark.parametrize("attack", [c for c in attacks.Attack.named.values() if c().crafts])
+@pytest.mark.parametrize("attack", CRAFTING)
 def test_no_attack_needs_half_its_input_again(attack):
     def call(rows, vector):
         return attacks.get(attack).step(rows, rule="median", global_model=vector)

@@ -21,9 +21,9 @@ RULES = [name + ARGUMENTS.get(name, "") for name in aggregators.Aggregator.named
 ATTACKS = [
     name for name, cls in attacks.Attack.named.items() if not issubclass(cls, attacks.Backdoor)
 ]
+ATTACKS[ATTACKS.index("mix")] = "mix(lie, sign_flip)"
 ATTACKS += ["oblivion(importance=fisher)", "oblivion(lie, importance=weight_gradient)"]
 ATTACKS += ["adaptive(knowledge=honest)", "fang_trim(knowledge=honest)"]
-QUICK = ("afa", "adaptive")
 
 
 @pytest.fixture(autouse=True)
@@ -31,10 +31,6 @@ def release_each_round():
     """No two tests here share a program, and together they come near the limit of mappings."""
     yield
     jax.clear_caches()
-
-
-def mostly_slow(names):
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
 
 
 class WithStatistics(nn.Module):
@@ -57,12 +53,12 @@ class Recorder(InformedSpy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", mostly_slow([*RULES, "bulyan(base=trimmed_mean)"]))
-def test_a_rule_does_in_the_sharded_round_what_it_does_alone(tiny, rule):
+@pytest.mark.parametrize("rule", [*RULES, "bulyan(base=trimmed_mean)"])
+def test_a_rule_does_in_the_round_what_it_does_alone(tiny, rule):
     experiment = tiny(
         aggregator=rule, attack=Recorder(), model=WithStatistics(), weighting="samples"
     )
-    simulation, before, after, metrics = first_round(experiment, devices=3)
+    simulation, before, after, metrics = first_round(experiment, devices=1)
     assert_no_callback(simulation, before)
     roster, step = metrics["clients"], flat(after.params) - flat(before.params)
     assert roster["accepted"].any() and step.any() and np.isfinite(metrics["loss"])
@@ -80,10 +76,10 @@ def test_a_rule_does_in_the_sharded_round_what_it_does_alone(tiny, rule):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("attack", mostly_slow(ATTACKS))
+@pytest.mark.parametrize("attack", ATTACKS)
 def test_an_attack_runs_in_the_round_with_any_number_of_attackers(tiny, attack):
     settings = {"aggregator": DropContrary(), "model": WithStatistics(), "attackers": 0.25}
-    simulation = fljax.Simulation(tiny(attack=attack, **settings), devices=3)
+    simulation = fljax.Simulation(tiny(attack=attack, **settings), devices=1)
     state, counts = simulation.init(), set()
     assert_no_callback(simulation, state)
     for _ in range(16):

@@ -21,10 +21,11 @@ _TAKES_HOLD = 0.8  # The least success of a backdoor. A rule must halve it.
 
 _SPELT = {  # These have an argument without a default.
     "robust_lr": "robust_lr(theta=4)",
+    "chain": "chain(nnm, median)",
     "mix": "mix(dba, lie)",
     "a3fl": "a3fl(search_epochs=10)",  # Reduced: its 200 passes take half an hour.
 }
-_CHAINS = {"aggregator": "chain(nnm, median)", "defense": "chain(mixup, all_targets)"}
+_DEFENSE_CHAIN = "chain(mixup, all_targets)"
 _SPELT_SHORT = {"flip": "flip(budget=0.05)", "flip_adaptive": "flip_adaptive(steps=40)"}
 _SPELT_SHORT |= {"wanet": "wanet(s=4)"}  # A linear model cannot see a fainter warp.
 # A linear model would hide too short an update of FLTrust's server, and bears too small an f.
@@ -93,7 +94,8 @@ def checks(*, short: bool) -> Iterator[Check]:
 def _checks(spelt: dict[str, str]) -> Iterator[Check]:
     for family in (Aggregator, Defense):
         for name in [name for name in family.named if name not in ("fedavg", "none")]:
-            own = {family.kind: _CHAINS[family.kind] if name == "chain" else spelt.get(name, name)}
+            name = _DEFENSE_CHAIN if (family, name) == (Defense, "chain") else name
+            own = {family.kind: spelt.get(name, name)}
             yield Check(name, "learns", own, {})
             if family is Aggregator:
                 fields = own | _CLAIMS.get(name, _NOISE)
