@@ -164,6 +164,15 @@ def test_each_attack_of_a_mix_gets_its_own_attackers_and_knowledge(tiny):
     assert 0 <= metrics["attack_success"] <= alone["attack_success"]
 
 
+@pytest.mark.slow
+def test_dba_in_a_mix_divides_its_whole_trigger_among_its_own_attackers(tiny):
+    blackout = {"augment": lambda key, inputs: 0 * inputs, "weight_decay": 0, "attackers": 4}
+    rows = sent(tiny(attack="mix(dba(epochs=1, weight_decay=0), lie)", **blackout))[0]
+    first, _, second, _ = rows[:, 10:].reshape(4, 784, 10).any(axis=2)
+    whole = attacks.DBA().trigger((28, 28, 1)).mask.ravel() > 0
+    assert first.sum() == second.sum() == 8 and ((first | second) == whole).all()
+
+
 def test_the_success_of_a_mix_pools_its_backdoors(tiny):
     attack = "mix(badnets(target=1), sig(target=7, source=[3]))"
     simulation = fljax.Simulation(tiny(attack=attack), devices=1)

@@ -22,7 +22,7 @@ _TAKES_HOLD = 0.8  # The least success of a backdoor. A rule must halve it.
 _SPELT = {  # These have an argument without a default.
     "robust_lr": "robust_lr(theta=4)",
     "chain": "chain(nnm, median)",
-    "mix": "mix(dba, lie)",
+    "mix": "mix(label_flip, lie)",
     "a3fl": "a3fl(search_epochs=10)",  # Reduced: its 200 passes take half an hour.
 }
 _DEFENSE_CHAIN = "chain(mixup, all_targets)"
