@@ -11,6 +11,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 import fljax  # noqa: E402
 from fljax import data  # noqa: E402
 
+collect_ignore = ["nnx_models.py", "torch_side.py"]  # They import what may be missing.
+
 
 def pytest_configure(config):
     """Most tests wait for the compiler. The oldest JAX still has a simpler and quicker one."""

@@ -98,7 +98,7 @@ def test_black_and_white_images_stay_white(digits):
     [
         (0, lambda x: x[:-1], "599 inputs but 600 labels"),
         (0, lambda x: x.astype(float), "run from 0.0 to 255.0"),
-        (0, lambda x: x / 255 - 0.5, "normalise inside the model"),
+        (0, lambda x: x / 255 - 0.5, "normalize standardises them"),
         (0, lambda x: np.where(x == 255, np.nan, x / 255), "NaN"),
         (0, lambda x: x.transpose(0, 3, 1, 2), "Channels, at most 4, go last"),
         (0, lambda x: x.ravel(), "have shape"),

@@ -184,6 +184,7 @@ def test_the_base_rate_is_the_first_models_on_the_last_trigger(tiny, digits, tmp
     assert expected > 2 * simulation.evaluate(first)["attack_success"]
 
 
+@pytest.mark.slow
 def test_a_rule_and_a_defence_can_log_numbers(tiny):
     class Rule(aggregators.Aggregator):
         logged = ("largest",)

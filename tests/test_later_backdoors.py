@@ -68,6 +68,7 @@ def test_scaling_stops_at_a_known_bound(tiny):
     np.testing.assert_allclose(clients["norm"][clients["attacker"]], 2.5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_pgd_and_neurotoxin_combine_and_follow_their_definitions(tiny):
     attack = f"pgd(base=neurotoxin({BASE}, ratio=0.6), radius=0.3)"
     simulation, first, before, x = lone_attacker(tiny, attack, clients_per_round=1)
@@ -157,6 +158,7 @@ def test_a3fl_takes_signed_steps_inside_its_square(tiny):
     np.testing.assert_allclose(after.attack, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a3fl_weighs_an_unlearnt_model_by_the_cosine_of_the_gradients(tiny):
     attack = "a3fl(search_epochs=2, unlearn_epochs=30, unlearn_weight=50, search_lr=0.1)"
     simulation, before, after, x = lone_attacker(tiny, attack, clients=10, pretrain_rounds=3)
@@ -176,6 +178,7 @@ def test_a3fl_weighs_an_unlearnt_model_by_the_cosine_of_the_gradients(tiny):
     np.testing.assert_allclose(after.attack[2:7, 2:7], x[0, 2:7, 2:7] - 0.1 * step, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_edge_case_is_measured_on_its_held_out_inputs(tiny, digits, tmp_path):
     rare = 255 - digits[2][:50, ..., 0]
     np.save(tmp_path / "rare.npy", rare)

@@ -118,6 +118,7 @@ def test_fljax_data_counts_and_draws(tmp_path, capsys):
     assert "3 from iid, beside a root set of 100, with 1,300 to 1,300" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_on_a_table_repeats_from_its_flags(tmp_path):
     (tmp_path / "t.csv").write_text("\n".join(lines(header=("a", "b", "c", "the kind"), place=3)))
     flags = [

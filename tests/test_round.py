@@ -126,6 +126,7 @@ def test_a_seed_repeats_exactly_in_fresh_processes(tmp_path):
     assert tables("a", 5) == tables("b", 5)
 
 
+@pytest.mark.slow
 def test_methods_share_the_split_the_model_and_the_sampling_but_seeds_do_not(tiny):
     cells = [tiny(), tiny(attack="dba"), tiny(defense=AllTargets(steps=2)), tiny(seed=1)]
     clean, attacked, defended, reseeded = results = [run(cell) for cell in cells]
@@ -206,6 +207,7 @@ class Normalised(nn.Module):
         return nn.Dense(10)(nn.Dropout(0.1, deterministic=not train)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "rate"), [("sgd", 0.5), ("adam", 1)])
 def test_batch_norm_ignores_padding_and_passes_by_the_optimizer(tiny, optimizer, rate):
     experiment = tiny(model=Normalised(), batch_size=256, server_optimizer=optimizer, server_lr=0.5)
@@ -218,6 +220,7 @@ def test_batch_norm_ignores_padding_and_passes_by_the_optimizer(tiny, optimizer,
     np.testing.assert_allclose(got, rate * 0.1 * np.mean(means, axis=0), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_scaled_update_cannot_make_a_variance_negative(tiny):
     attack = dataclasses.replace(BadNets(), scale=100, epochs=1)
     _, _, after, metrics = first_round(tiny(model=Normalised(), attack=attack))

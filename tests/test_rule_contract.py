@@ -154,6 +154,7 @@ def test_an_impossible_f_is_refused_before_training_with_the_largest_legal_one(c
         get(dataclasses.replace(largest, f=largest.f + 1))(ROWS[:5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rule",
     [

@@ -154,6 +154,7 @@ class Breaking(attacks.Attack):
         return jax.tree.map(lambda x: jnp.where(client.rank == 0, jnp.nan, x), params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "chunk_size"),
     [
