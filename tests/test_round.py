@@ -254,9 +254,9 @@ def test_skipping_the_padding_of_short_batches_changes_only_rounding(tiny):
     sizes = {"clients": 24, "clients_per_round": 16, "batch_size": 37}
     experiment = tiny(model=WithDropout(), attack="dba(epochs=1)", defense="mixup", **sizes)
     simulation, _, trimmed, metrics = first_round(experiment, devices=1)
-    assert simulation.plan.recipe.shorter == (8, 16)
+    assert simulation.plan.placement.short_batches == (8, 16)
     last = simulation.client_sizes[metrics["clients"]["client"]] % 37
     assert set(np.digitize(last, [9, 17])) == {0, 1, 2}
     simulation, _, padded, _ = first_round(experiment, devices=1, chunk_size=2)
-    assert simulation.plan.recipe.shorter == ()
+    assert simulation.plan.placement.short_batches == ()
     np.testing.assert_allclose(flat(trimmed.weights), flat(padded.weights), atol=1e-5)

@@ -29,8 +29,8 @@ _DEFENSE_CHAIN = "chain(mixup, all_targets)"
 _SPELT_SHORT = {"flip": "flip(budget=0.05)", "flip_adaptive": "flip_adaptive(steps=40)"}
 _SPELT_SHORT |= {"wanet": "wanet(s=4)"}  # A linear model cannot see a fainter warp.
 # A linear model would hide too short an update of FLTrust's server, and bears too small an f.
-# robust_lr fails on one.
-_NEVER_LINEAR = ("fltrust", "trimmed_mean", "robust_lr")
+# robust_lr and the chain of defences fail on one.
+_NEVER_LINEAR = ("fltrust", "trimmed_mean", "robust_lr", _DEFENSE_CHAIN)
 _NOISE: Fields = {"attack": "gaussian"}  # A rule for arbitrary updates must stop it.
 _CLAIMS: dict[str, Fields] = {
     "bulyan": _NOISE | {"attackers": 2},  # The most that it allows among 10.

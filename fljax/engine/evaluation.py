@@ -9,13 +9,10 @@ import jax.numpy as jnp
 
 from fljax.attacks import Attack
 from fljax.data import Samples, as_inputs
-from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.models import Model, Weights
 from fljax.runtime.placement import Placement
 from fljax.training.evaluation import Tally, tally, tally_by_class
-
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 64, 2048
 
 
 class Scores(NamedTuple):
@@ -50,7 +47,7 @@ def score(
             ]
 
         def predict_share(shared: Any, share: Samples) -> Any:
-            size = _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK
+            size = min(placement.test_block, len(share.labels))
             return in_blocks(functools.partial(predict_block, shared), share, size=size)
 
         return placement.split(predict_share, (weights, backdoors), samples)

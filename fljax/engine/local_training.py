@@ -59,11 +59,13 @@ class _Briefing(NamedTuple):
     algorithm_state: Any
     total_weight: jax.Array
 
-    def defend(self, visit: _Visit) -> Any:
-        return self.upload(visit, *self.plan.defense.train(self._client(visit)))
+    def defend(self, visit: _Visit, is_wanted: jax.Array) -> Any:
+        client = _idle_unless(is_wanted, self._client(visit))
+        return self.upload(visit, *self.plan.defense.train(client))
 
-    def attack(self, visit: _Visit) -> Any:
-        return self.upload(visit, *self.plan.attack.train(self._attacker(visit)))
+    def attack(self, visit: _Visit, is_wanted: jax.Array) -> Any:
+        attacker = _idle_unless(is_wanted, self._attacker(visit))
+        return self.upload(visit, *self.plan.attack.train(attacker))
 
     def upload(self, visit: _Visit, local: Weights, state: Any) -> Any:
         """What is summed over the clients, and what is kept of each."""
@@ -104,6 +106,12 @@ class _Briefing(NamedTuple):
         states = (self.algorithm_state, visit.memory.algorithm)
         share = visit.weight / self.total_weight
         return Visit(self.weights.params, *states, recipe, recipe.steps(size), share)
+
+
+def _idle_unless(is_wanted: jax.Array, client: Client) -> Any:
+    """One that only fills a chunk gets a single sample, so that it leaves the lanes to others."""
+    size = jnp.where(is_wanted, client.data.size, 1)
+    return dataclasses.replace(client, data=client.data._replace(size=size))
 
 
 def train_clients(

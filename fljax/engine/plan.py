@@ -151,6 +151,7 @@ class Plan:
             schedule=Random(),
             rounds_before=0,
             keeps_updates=False,
+            placement=dataclasses.replace(self.placement, snapshots=1),
             server_lr=1.0,
             server_optimizer=Optimizer(),
         )

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +20,8 @@ from fljax.engine.evaluation import Scores, score
 from fljax.engine.experiment import Experiment, source_of, write_value
 from fljax.engine.federation import Federation, Split, with_population
 from fljax.engine.plan import Plan
-from fljax.engine.programs import Played, Rounds, Snapshot
+from fljax.engine.playing import Batch, Played, Rounds, lowered
+from fljax.engine.programs import Snapshot
 from fljax.engine.randomness import Purpose, key_for
 from fljax.engine.state import State, initial_state
 from fljax.fingerprint import Fingerprint
@@ -54,7 +55,7 @@ class Simulation:
     Args:
         devices: How many to use in each process; by default all, but no more than the clients of a
             round. If JAX has not started yet, a CPU is given one host device for each core.
-        chunk_size: Clients that a device trains at once; by default 1 on a CPU, and on a GPU what
+        chunk_size: Clients that a device holds at once; by default 1 on a CPU, and on a GPU what
             its free memory allows.
         rounds_per_dispatch: The most rounds that `steps` runs without a wait on the host; by
             default 1 on a CPU, and up to 32 on a GPU.
@@ -124,6 +125,14 @@ class Simulation:
             "did not edit it or its files, it draws random numbers without its key.",
         )
 
+    @property
+    def shape(self) -> Any:
+        """Equal for simulations of the same data that can be `Together`."""
+        given = (dataclasses.replace(self.plan, placement=None), self._federation)  # type: ignore[arg-type]
+        sizes = tuple((np.shape(x), np.result_type(x).kind) for x in jax.tree.leaves(given))
+        lengths = (self.experiment.rounds, self.experiment.eval_every)
+        return jax.tree.structure(given), sizes, lengths, *self.fingerprints.values()
+
     @functools.cached_property
     def split(self) -> Split:
         """Which training samples each client holds, and who attacks."""
@@ -175,11 +184,7 @@ class Simulation:
     @in_float32
     def restore(self, arrays: archive.Arrays) -> State:
         """The state whose leaves `archive.flatten` named."""
-        key = jax.eval_shape(jax.random.key, 0)
-        with self._as_it_is_now():
-            shapes = self.plan.model.shapes
-            like = jax.eval_shape(initial_state, self.plan, self.federation, key, shapes)
-        return self._place(archive.restore(like, arrays))
+        return self._place(archive.restore(self._state_shapes(), arrays))
 
     def step(self, state: State, *, donate: bool = False) -> tuple[State, Metrics]:
         """Runs one round, and evaluates it if that is due.
@@ -202,15 +207,18 @@ class Simulation:
         state = state if donate else jax.tree.map(jnp.copy, state)
         with self._as_it_is_now():
             state, played = self._rounds.play(state, most)
-        due = [self._is_due(number) and not record.diverged for number, record, *_ in played]
-        scores = [self._score(p.snapshot) if d else None for p, d in zip(played, due, strict=True)]
-        rows = []
-        for one, measured in zip(played, jax.device_get(scores), strict=True):
-            rows.append(self._row(one, measured))
-            if rows[-1]["diverged"]:  # Only evaluation may have shown it, after further rounds.
-                number = self._place(np.int32(one.number))
-                return dataclasses.replace(state, round=number, weights=one.snapshot.weights), rows
-        return state, rows
+        return self._evaluated(state, played)
+
+    @in_float32
+    def lower(self, *others: "Simulation") -> jax.stages.Lowered:
+        """The program of a dispatch, alone or batched with these. Its devices need not be there."""
+        placement = self.plan.placement
+        runs = [
+            (dataclasses.replace(x.plan, placement=placement), x._federation)
+            for x in (self, *others)
+        ]
+        with self._as_it_is_now():
+            return lowered(runs, self._state_shapes())
 
     def scores_if_due(self, state: State) -> dict[str, float]:
         """`evaluate`, or NaN for each score if this round is not one to evaluate."""
@@ -256,10 +264,28 @@ class Simulation:
 
     @functools.cached_property
     def _rounds(self) -> Rounds:
-        return Rounds(self.plan, self.federation)
+        return Rounds(self.plan, self.federation, self._is_due)
 
     def _fitted(self, plan: Plan) -> Placement:
-        return self.options.fitted(plan.placement, workload.measure(plan, self.dataset))
+        work = workload.measure(plan, self.dataset, self.client_sizes, self.experiment.eval_every)
+        return self.options.fitted(plan.placement, work)
+
+    def _state_shapes(self) -> State:
+        key, shapes = jax.eval_shape(jax.random.key, 0), self.plan.model.shapes
+        with self._as_it_is_now():
+            return jax.eval_shape(initial_state, self.plan, self._federation, key, shapes)
+
+    def _evaluated(self, state: State, played: list[Played]) -> tuple[State, list[Metrics]]:
+        due = [
+            x.snapshot if self._is_due(x.number) and not x.record.diverged else None for x in played
+        ]
+        scores, rows = jax.device_get([x and self._score(x) for x in due]), []
+        for one, snapshot, measured in zip(played, due, scores, strict=True):
+            rows.append(self._row(one, measured))
+            if rows[-1]["diverged"] and snapshot:  # Evaluation showed it, after further rounds.
+                number = self._place(np.int32(one.number))
+                return dataclasses.replace(state, round=number, weights=snapshot.weights), rows
+        return state, rows
 
     def _is_due(self, number: int) -> bool:
         return number % self.experiment.eval_every == 0 or number == self.experiment.rounds
@@ -318,6 +344,27 @@ class Simulation:
     @in_float32
     def _place(self, tree: Any) -> Any:
         return self.plan.placement.put(tree)
+
+
+class Together:
+    """Simulations of one `shape`, whose rounds are one program over one copy of the data."""
+
+    @in_float32
+    def __init__(self, simulations: Sequence[Simulation]) -> None:
+        self._simulations, first = simulations, simulations[0]
+        for other in simulations[1:]:
+            other.plan = dataclasses.replace(other.plan, placement=first.plan.placement)
+            own = other._place(dataclasses.replace(other._federation, store=Samples(None, None)))
+            other.federation = dataclasses.replace(own, store=first.federation.store)
+            other._test = first._test
+        self._batch = Batch([(x.plan, x.federation) for x in simulations], first._is_due)
+
+    @in_float32
+    def steps(self, states: dict[int, State], most: int) -> dict[int, tuple[State, list[Metrics]]]:
+        """`Simulation.steps` for those that have not ended, by their places. It donates nothing."""
+        with self._simulations[0]._as_it_is_now():
+            played = self._batch.play(states, most)
+        return {run: self._simulations[run]._evaluated(*own) for run, own in played.items()}
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fljax.data import Dataset
 from fljax.engine.plan import Plan
@@ -12,17 +13,19 @@ from fljax.models import Model, Weights
 from fljax.runtime.memory import Workload
 
 _COPIES_OF_UPDATES = 3  # As trained, by columns, and in sampled order.
-_COPIES_IN_TRAINING = 5  # Weights, momentum, gradient, and a step's new weights and momentum.
 
 
-def measure(plan: Plan, dataset: Dataset) -> Workload:
-    batch_size = plan.recipe.batch_size
+def measure(plan: Plan, dataset: Dataset, sizes: np.ndarray, eval_every: int) -> Workload:
+    batch_size, batches = plan.recipe.batch_size, plan.recipe.batches(sizes[sizes > 0])
     return Workload(
         clients=_share(plan),
         batch_size=batch_size,
         mean_samples=len(dataset.train.labels) // plan.setup.num_clients,
+        unevenness=float(batches.max() / batches.mean()),
+        eval_every=eval_every,
         model_bytes=_bytes(plan.model.shapes),
-        step_bytes=functools.partial(_training_bytes, plan.model, batch_size),
+        data_bytes=_bytes((dataset.train, dataset.test)),
+        sample_bytes=functools.partial(_activation_bytes, plan.model, batch_size),
         resident=_resident(plan, dataset),
     )
 
@@ -53,8 +56,8 @@ def _share(plan: Plan) -> int:
 
 
 @functools.lru_cache(maxsize=16)
-def _training_bytes(model: Model, batch_size: int) -> int:
-    """Of one client's step: its copies of the weights, and activations with their gradients."""
+def _activation_bytes(model: Model, batch_size: int) -> int:
+    """What a step saves for its backward pass, for each sample."""
 
     def saved(weights: Weights, inputs: jax.Array) -> Any:
         def logits(params: Any) -> jax.Array:
@@ -64,8 +67,7 @@ def _training_bytes(model: Model, batch_size: int) -> int:
         return jax.vjp(logits, weights.params)[1]
 
     inputs = model.task.inputs(batch_size)
-    activations = _bytes(jax.eval_shape(saved, model.shapes, inputs))
-    return _COPIES_IN_TRAINING * _bytes(model.shapes) + 2 * activations
+    return max(_bytes(jax.eval_shape(saved, model.shapes, inputs)) // batch_size, 1)
 
 
 def _bytes(shapes: Any) -> int:

@@ -15,6 +15,7 @@ import optax
 
 from fljax.inversion.goals import Goals
 from fljax.inversion.methods import Objective, Predict
+from fljax.kernels import lanes
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import join, select
 from fljax.tasks import cross_entropy
@@ -26,6 +27,7 @@ _KAPPA = 2 - 1e-7  # Keeps artanh finite at 0 and 1.
 _COST_UP, _COST_DOWN = 1.5, 1.5**1.5
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 112, 2048
 _RAGGED_BLOCKS = (32, 24, 16, 8)
+_RAGGED_ACCELERATOR_BLOCK = 32
 
 
 class Search(NamedTuple):
@@ -69,6 +71,48 @@ class _Carry(NamedTuple):
     best: Inversion
 
 
+class _Pairs(NamedTuple):
+    """The (trigger, image) pairs of a step, packed end to end and taken a block at a time."""
+
+    objective: Objective
+    images: jax.Array
+    goals: Goals
+    order: jax.Array  # [triggers, images]; each goal's own images come first.
+    counts: jax.Array  # [triggers]; its images in a step.
+
+    def add(self, trigger: Trigger, step: jax.Array, first: Any, block: int, sums: Any) -> Any:
+        """Adds a block to each trigger's gradient, without the size's cost, and its successes."""
+        goals, counts, ends = self.goals, self.counts, jnp.cumsum(self.counts)
+        scale = jnp.where(goals.summed, 1, 1 / jnp.maximum(counts, 1))
+        pair = first + jnp.arange(block)
+        real = pair < ends[-1]
+        owner = jnp.minimum((pair[:, None] >= ends).sum(axis=1), len(ends) - 1)
+        available = jnp.maximum(goals.members.sum(axis=1), 1)
+        place = (pair - ends[owner] + (step + 1) * counts[owner]) % available[owner]
+        chosen, targets = self.images[self.order[owner, place]], goals.targets[owner]
+
+        def loss(trigger: Trigger) -> tuple[jax.Array, jax.Array]:
+            logits, more = self.objective.forward(trigger.take(owner).stamp(chosen), targets)
+            losses = jnp.where(real, scale[owner] * cross_entropy(logits, targets) + more, 0)
+            return losses.sum(), real & (logits.argmax(axis=1) == targets)
+
+        grads, hits = jax.grad(loss, has_aux=True)(trigger)
+        return optax.tree.add(sums[0], grads), sums[1].at[owner].add(hits)
+
+    def sum(self, trigger: Trigger, step: jax.Array, blocks: tuple[int, ...], sums: Any) -> Any:
+        """Adds all pairs, in blocks of these falling sizes."""
+
+        def add(first: jax.Array, block: int, index: jax.Array, sums: Any) -> Any:
+            return self.add(trigger, step, first + index * block, block, sums)
+
+        done = jnp.zeros((), int)
+        for block, smaller in zip(blocks, (*blocks[1:], 0), strict=True):
+            count = jnp.maximum(-((done + smaller - self.counts.sum()) // block), 0)
+            sums = jax.lax.fori_loop(0, count, functools.partial(add, done, block), sums)
+            done += count * block
+        return sums
+
+
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=("steps", "min_success", "patience", "limit", "lr"),
@@ -104,12 +148,26 @@ class Inverter:
         images, goals = jax.tree.map(jnp.asarray, (images, goals))
         optimizer = optax.adam(self.lr, b1=0.5, b2=0.9)
         order_keys, noise_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
+        limit = min(self.batch_size or len(images), len(images))
         order = jax.vmap(shuffled)(order_keys, goals.members)
+        pairs = _Pairs(objective, images, goals, order, jnp.minimum(goals.members.sum(1), limit))
+        blocks = self._block_sizes(len(keys) * limit)
+        no_sums = (optax.tree.zeros_like(start.free), jnp.zeros_like(pairs.counts))
 
         def step(index: jax.Array, carry: _Carry) -> _Carry:
+            return update(index, carry, pairs.sum(carry.search.trigger, index, blocks, no_sums))
+
+        def step_in_parts(number: jax.Array, both: Any) -> Any:
+            """One block of a step. A loop over the blocks would wait for the host in each step."""
+            (carry, sums), (index, part) = both, jnp.divmod(number, parts)
+            sums = pairs.add(carry.search.trigger, index, part * blocks[0], blocks[0], sums)
+            ended = (update(index, carry, sums), no_sums)
+            return optax.tree.where(part + 1 == parts, ended, (carry, sums))
+
+        def update(index: jax.Array, carry: _Carry, sums: Any) -> _Carry:
             (free, cost), moments, streak, best = carry
             trigger, pull_back = jax.vjp(_decode, free)
-            grads, success = self._gradient(objective, trigger, images, goals, order, index)
+            grads, success = sums[0], sums[1] / jnp.maximum(pairs.counts, 1)
             size_cost = objective.size_cost(trigger, cost)
             grads = grads._replace(mask=grads.mask + size_cost[:, None, None, None])
             updates, moments = optimizer.update(pull_back(grads)[0], moments)
@@ -131,7 +189,11 @@ class Inverter:
 
         nothing = Inversion.failed(goals.targets, images.shape[1:])
         carry = _Carry(start, optimizer.init(start.free), jnp.zeros(len(keys), int), nothing)
-        carry = jax.lax.fori_loop(0, self.steps, step, carry)
+        if on_cpu():
+            carry = jax.lax.fori_loop(0, self.steps, step, carry)
+        else:
+            parts = jnp.maximum(-(-pairs.counts.sum() // blocks[0]), 1)
+            carry, _ = lanes.loop(self.steps * parts, step_in_parts, (carry, no_sums))
         return carry.best, carry.search
 
     def _jitter(self, keys: jax.Array, trigger: Trigger) -> Trigger:
@@ -145,54 +207,10 @@ class Inverter:
         # A search that goes on for many rounds must not drive the cost to 0 or infinity.
         return jnp.where(due, jnp.clip(changed, 1e-12, 1e12), cost), jnp.where(due, 0, streak)
 
-    def _gradient(
-        self,
-        objective: Objective,
-        trigger: Trigger,
-        images: jax.Array,
-        goals: Goals,
-        order: jax.Array,
-        step: jax.Array,
-    ) -> tuple[Trigger, jax.Array]:
-        """The gradient without the size's cost, and the share of successes, for each trigger.
-
-        All (trigger, image) pairs of this step are packed end to end and taken a block at a time.
-        """
-        limit = min(self.batch_size or len(images), len(images))
-        available = goals.members.sum(axis=1)
-        counts = jnp.minimum(available, limit)
-        ends = jnp.cumsum(counts)
-        scale = jnp.where(goals.summed, 1, 1 / jnp.maximum(counts, 1))
-
-        def add_block(first: jax.Array, block: int, index: jax.Array, totals: Any) -> Any:
-            pair = first + index * block + jnp.arange(block)
-            real = pair < ends[-1]
-            owner = jnp.minimum((pair[:, None] >= ends).sum(axis=1), len(ends) - 1)
-            place = (pair - ends[owner] + (step + 1) * counts[owner]) % jnp.maximum(
-                available[owner], 1
-            )
-            chosen, targets = images[order[owner, place]], goals.targets[owner]
-
-            def loss(trigger: Trigger) -> tuple[jax.Array, jax.Array]:
-                logits, more = objective.forward(trigger.take(owner).stamp(chosen), targets)
-                losses = jnp.where(real, scale[owner] * cross_entropy(logits, targets) + more, 0)
-                return losses.sum(), real & (logits.argmax(axis=1) == targets)
-
-            grads, hits = jax.grad(loss, has_aux=True)(trigger)
-            return optax.tree.add(totals[0], grads), totals[1].at[owner].add(hits)
-
-        totals = (optax.tree.zeros_like(trigger), jnp.zeros_like(counts))
-        done, blocks = jnp.zeros((), int), self._block_sizes(len(counts) * limit)
-        for block, smaller in zip(blocks, (*blocks[1:], 0), strict=True):
-            count = jnp.maximum(-((done + smaller - ends[-1]) // block), 0)
-            totals = jax.lax.fori_loop(0, count, functools.partial(add_block, done, block), totals)
-            done += count * block
-        return totals[0], totals[1] / jnp.maximum(counts, 1)
-
     def _block_sizes(self, most: int) -> tuple[int, ...]:
         """Multiples of the vector width that fit the cache and leave little padding, falling."""
         if not on_cpu():
-            return (min(most, _ACCELERATOR_BLOCK),)
+            return (min(most, _RAGGED_ACCELERATOR_BLOCK if self.ragged else _ACCELERATOR_BLOCK),)
         if self.ragged:
             return _RAGGED_BLOCKS
         sizes = range(16, _CPU_BLOCK + 1, 16)

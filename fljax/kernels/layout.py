@@ -59,6 +59,8 @@ def take_rows(x: jax.Array, rows: np.ndarray) -> jax.Array:
 @jax.custom_vjp
 def swap_leading(x: jax.Array) -> jax.Array:
     """`[a, b, n]` to `[b, a, n]`, as a gather, which XLA cannot defer into the next loop."""
+    if not on_cpu():
+        return x.swapaxes(0, 1)
     a, b, n = x.shape
     order = np.arange(a * b).reshape(a, b).T.ravel()
     return unfused(functools.partial(_take, rows=order), x.reshape(a * b, n)).reshape(b, a, n)

@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fljax.kernels.layout import unfused
+from fljax.kernels.layout import on_cpu, unfused
 
 
 def _column_sums(term: Callable[..., jax.Array], arrays: Any, *constants: jax.Array) -> jax.Array:
     """Sums `term(rows…, constants…)`. Parts are added as they are made, so little is stored."""
+    if not on_cpu():
+        return term(*arrays, *constants).sum(axis=0)
     count = len(arrays[0])
     size = count // math.gcd(count, 8)
 
@@ -32,7 +34,7 @@ def batch_norm(
     Returns:
         The result, and the mean and the biased variance, which have no gradient.
     """
-    mean = shares @ x
+    mean = shares @ x if on_cpu() else (shares[:, None] * x).sum(axis=0)  # A product is TF32.
     variance = _column_sums(lambda x, w, mean: w * jnp.square(x - mean), (x, shares[:, None]), mean)
     return (x - mean) * (scale * jax.lax.rsqrt(variance + epsilon)) + bias, mean, variance
 

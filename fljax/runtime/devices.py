@@ -1,15 +1,16 @@
 """Starts JAX's devices, and tells their memory."""
 
 import contextlib
+import contextvars
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
 
-from fljax.kernels.layout import on_cpu
+from fljax.kernels.layout import for_any_device, on_cpu
 from fljax.values import require
 
 MAX_HOST_DEVICES = 256
@@ -21,6 +22,24 @@ _PATIENT_COLLECTIVES = " ".join(
     f"--xla_cpu_collective_call_{event}_timeout_seconds=86400"
     for event in ("warn_stuck", "terminate")
 )
+
+_absent: contextvars.ContextVar[tuple[tuple[Any, ...], int] | None] = contextvars.ContextVar(
+    "absent", default=None
+)
+
+
+@contextlib.contextmanager
+def as_if(accelerators: Sequence[Any], memory: int) -> Iterator[None]:
+    """In the block, simulations are planned and traced for these devices, of so many bytes each.
+
+    They need not be present: `Simulation.lower` takes those of `jax.experimental.topologies`.
+    """
+    token = _absent.set((tuple(accelerators), memory))
+    try:
+        with for_any_device(True):
+            yield
+    finally:
+        _absent.reset(token)
 
 
 def has_started() -> bool:
@@ -54,7 +73,8 @@ def prepare(wanted: int | None, *, deterministic: bool) -> None:
 
 def choose(wanted: int | None, most: int) -> tuple[Any, ...]:
     """As many devices of each process as are wanted, or else all, up to about `most` in total."""
-    processes, found = jax.process_count(), jax.devices()
+    absent = _absent.get()
+    processes, found = jax.process_count(), absent[0] if absent else jax.devices()
     owned = [[d for d in found if d.process_index == index] for index in range(processes)]
     available = min(map(len, owned))
     remedy = f" To have up to {MAX_HOST_DEVICES}, set JAX_NUM_CPU_DEVICES before JAX starts."
@@ -69,6 +89,8 @@ def choose(wanted: int | None, most: int) -> tuple[Any, ...]:
 
 def memory(devices: tuple[Any, ...]) -> tuple[int, int]:
     """The bytes of one of these devices: in all, and in use. Host devices share the machine's."""
+    if absent := _absent.get():
+        return absent[1], 0
     own = [device for device in devices if device.process_index == jax.process_index()]
     stats = own[0].memory_stats() or {}
     limit = stats.get("bytes_limit") or min(_host_limits()) // len(own)

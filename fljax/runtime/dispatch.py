@@ -15,7 +15,7 @@ _SECONDS_AT_ONCE = 2.0  # Progress, saving and Ctrl-C wait for a dispatch to end
 # Each core already runs a client. Ordering operations to overlap as well only takes more memory,
 # and makes the round's time erratic.
 _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-program = functools.partial(jax.jit, donate_argnames="state", compiler_options=_IN_ORDER)
+program = functools.partial(jax.jit, compiler_options=_IN_ORDER)
 
 
 @dataclasses.dataclass

@@ -33,22 +33,30 @@ class Options:
         return Placement.start(self.devices, most=most, deterministic=self.deterministic)
 
     def fitted(self, placement: Placement, work: Workload) -> Placement:
-        """With the sizes of a chunk, a dispatch and short batches. It refuses what cannot fit."""
+        """With how much a device does at once. It refuses what cannot fit."""
         resident = work.resident
         placement.require_memory(sum(resident.values()), max(resident, key=resident.__getitem__))
-        chunk, rounds, (limit, in_use) = 1, 1, placement.memory
-        if not on_cpu():
-            # What happens to be in use must not decide where runs or processes have to agree.
-            free = limit if self.deterministic or hosts.are_several() else limit - in_use
-            chunk, rounds = memory.chunk_size(work, free), memory.rounds_at_once(work, limit)
-        # Under `vmap`, every client would pay for every size of a batch.
-        is_alone = on_cpu() and (self.chunk_size or chunk) == 1
+        limit, in_use = placement.memory
+        rounds = self.rounds_per_dispatch or (1 if on_cpu() else memory.MOST_ROUNDS)
+        rounds = 1 if self.keep_updates else rounds
+        kept = memory.snapshots(work, limit, rounds)
+        placement = dataclasses.replace(placement, rounds_at_once=rounds, snapshots=kept)
+        if on_cpu():
+            chunk = self.chunk_size or 1
+            # Under `vmap`, every client would pay for every size of a batch.
+            short = _short_batches(work) if chunk == 1 else ()
+            return dataclasses.replace(placement, chunk_size=chunk, short_batches=short)
+        # What happens to be in use must not decide where runs or processes have to agree.
+        must_agree = self.deterministic or hosts.are_several()
+        free = limit if must_agree else limit - in_use
+        lanes = memory.lanes(work, free)
         return dataclasses.replace(
             placement,
-            chunk_size=self.chunk_size or chunk,
-            rounds_at_once=1 if self.keep_updates else self.rounds_per_dispatch or rounds,
-            may_shrink=self.chunk_size is None and chunk > 1,
-            short_batches=_short_batches(work) if is_alone else (),
+            chunk_size=self.chunk_size or memory.chunk_size(work, free),
+            may_shrink=self.chunk_size is None,
+            lanes=lanes,
+            test_block=memory.test_block(work, free),
+            runs_at_once=1 if must_agree else memory.runs_at_once(work, free, lanes, kept),
         )
 
 

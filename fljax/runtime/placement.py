@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fljax import archive
+from fljax.kernels.lanes import Lanes, in_use
 from fljax.kernels.rows import in_blocks, keep, padded, put, put_one, take, zeros
 from fljax.runtime import devices as hardware
 from fljax.values import require
@@ -23,7 +24,7 @@ _AXIS = "devices"
 class Role(NamedTuple):
     """A kind of client. Its program returns a part to sum over all clients, and a part to keep."""
 
-    program: Program
+    program: Callable[[Any, Any, jax.Array], Any]  # The last tells if the result will be used.
     most: int  # Clients of this kind in a round.
 
 
@@ -42,14 +43,22 @@ class Placement:
     devices: tuple[Any, ...]
     chunk_size: int = 1
     rounds_at_once: int = 1
+    snapshots: int = 1  # The most models that a dispatch keeps for evaluation.
+    runs_at_once: int = 1  # What a sweep should batch, unless it is told.
+    test_block: int = 64  # Samples. This many stay in a CPU's cache.
     may_shrink: bool = False  # Whether the chunk is an estimate, and not the user's choice.
     short_batches: tuple[int, ...] = ()  # Rising sizes at which a short batch is computed.
+    lanes: Lanes | None = None  # That the clients of a chunk share. None leaves it to `vmap`.
 
     @classmethod
     def start(cls, devices: int | None, *, most: int, deterministic: bool = False) -> Self:
         """Starts JAX. Unless `devices` says otherwise, it takes all of them, up to `most`."""
         hardware.prepare(devices, deterministic=deterministic)
         return cls(hardware.choose(devices, most))
+
+    def for_a_batch(self) -> Self:
+        """For runs under `vmap`. A CPU takes their clients' steps one at a time."""
+        return dataclasses.replace(self, lanes=self.lanes or Lanes(most=1))
 
     @property
     def memory(self) -> tuple[int, int]:
@@ -86,6 +95,17 @@ class Placement:
             return jax.random.wrap_key_data(array) if archive.is_key(leaf) else array
 
         return jax.tree.map(place, tree)
+
+    def shapes(self, tree: Any) -> Any:
+        """What `put` would give, without any values."""
+
+        def describe(leaf: Any) -> jax.ShapeDtypeStruct:
+            kind = jax.typeof(leaf)
+            return jax.ShapeDtypeStruct(
+                kind.shape, kind.dtype, sharding=self.replicated, weak_type=kind.weak_type
+            )
+
+        return jax.tree.map(describe, tree)
 
     def replicate(self, tree: Any) -> Any:
         """Inside a program, gives every device a whole copy."""
@@ -135,7 +155,7 @@ class Placement:
     def map_clients(
         self, roles: Sequence[Role], shared: Any, jobs: Jobs, *, like: Any
     ) -> tuple[Any, Any]:
-        """Runs its role's `program(shared, inputs)` for each job.
+        """Runs its role's `program(shared, inputs, is_wanted)` for each job.
 
         Under `vmap` every client would pay for every program and for the slowest client. So each
         device takes its clients role by role and largest first, in a traced number of chunks.
@@ -159,7 +179,8 @@ class Placement:
                 first, end = (kinds < kind).sum(), (kinds <= kind).sum()
                 size = min(self.chunk_size, len(kinds), role.most)
                 bound = functools.partial(role.program, shared)
-                results = _run_range(bound, inputs, (first, end, size), results)
+                with in_use(self.lanes):
+                    results = _run_range(bound, inputs, (first, end, size), results)
             return take(results[0], None), results[1]
 
         dealt = (kinds[order], take(jobs.inputs, jnp.minimum(order, count - 1)))
@@ -181,17 +202,18 @@ class Placement:
 
 
 def _run_range(
-    program: Callable[[Any], Any], clients: Any, span: tuple[Any, Any, int], results: Any
+    program: Callable[..., Any], clients: Any, span: tuple[Any, Any, int], results: Any
 ) -> Any:
     """Adds to `results` the clients from the first of `span` to its end, in chunks of its size."""
     (first, end, size), share = span, len(jax.tree.leaves(clients)[0])
 
     def run_chunk(index: jax.Array, results: Any) -> Any:
         if size == 1:  # Without `vmap`, loops and branches stay as cheap as they are written.
-            term, row = program(take(clients, first + index))
+            term, row = program(take(clients, first + index), first + index < end)
             return jax.tree.map(jnp.add, results[0], term), put_one(results[1], first + index, row)
         places = first + index * size + jnp.arange(size)
-        terms, rows = jax.vmap(program)(take(clients, jnp.minimum(places, end - 1)))
+        chunk = take(clients, jnp.minimum(places, end - 1))
+        terms, rows = jax.vmap(program)(chunk, places < end)
         total = jax.tree.map(jnp.add, results[0], _summed(keep(places < end, terms)))
         return total, put(results[1], jnp.where(places < end, places, share), rows)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from fljax.data import Samples, as_inputs
+from fljax.kernels import lanes
 from fljax.models import Model, Params, Weights
 from fljax.models.adapter import Training
 from fljax.training.augment import Augment, NoAugment
@@ -166,7 +167,8 @@ def over_batches(
             return body(Step(epoch, index, per_epoch), step_key, batch, carry)
 
         count = per_epoch if most is None else jnp.minimum(per_epoch, most - epoch * per_epoch)
-        return jax.lax.fori_loop(0, count, step, carry)
+        # Under `vmap`, an epoch that only others need is run too.
+        return lanes.loop(jnp.where(epoch < epochs, count, 0), step, carry)
 
     return jax.lax.fori_loop(0, epochs, run_epoch, carry)
 

@@ -30,6 +30,8 @@ class Job(NamedTuple):
     entry: Entry
     identity: dict[str, str]
     program: Any  # Equal for runs that differ only in the seed or in traced numbers.
+    shape: Any  # Equal for runs that can also train together.
+    runs_at_once: int  # How many of those suit the devices.
     portable: dict[str, Any]  # The point's fields, with paths that hold in any working folder.
 
 
@@ -83,7 +85,8 @@ def plan(grid: Grid, builder: Builder) -> tuple[Manifest, list[Job]]:
             if isinstance(point.fields[k], str | os.PathLike)
         }
         program = (jax.tree.structure(simulation.plan), *simulation.fingerprints.values())
-        jobs.append(Job(point, entry, identity, program, point.fields | paths))
+        batching = (simulation.shape, simulation.plan.placement.runs_at_once)
+        jobs.append(Job(point, entry, identity, program, *batching, point.fields | paths))
         shared = {k: v for k, v in flags.items() if shared is None or shared.get(k) == v}
     require(jobs, f"Every run of the sweep is refused. The first: {entries[0].reason}")
     axes = {name: list(axis) for name, axis in grid.axes.items()}

@@ -6,10 +6,11 @@ import functools
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent import futures
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import pandas as pd
@@ -23,13 +24,15 @@ from fljax.runtime.options import Options
 from fljax.storage import files
 from fljax.storage.manifest import Manifest
 from fljax.study.sweeps import planning, worker
+from fljax.study.sweeps.batches import batches_of
 from fljax.study.sweeps.grid import Grid
 from fljax.study.sweeps.planning import Job
 from fljax.study.sweeps.reuse import Moves
-from fljax.values import Count, SettingError, conform, require
+from fljax.values import Bounds, Count, SettingError, conform, require
 
 SweepCallback = Callable[[dict[str, Any], Metrics], object]
 _Outcomes = Generator[tuple[Job, str | None], None, None]  # Each run, with why it failed.
+_RunsAtOnce = Annotated[int, Bounds(1, 256, "a whole number from 1 to 256")] | None
 
 
 def sweep(
@@ -44,6 +47,7 @@ def sweep(
     rounds_per_dispatch: int | None = None,
     deterministic: bool = False,
     keep_updates: int | None = None,
+    runs_at_once: int | None = None,
     executor: futures.Executor | None = None,
     progress: bool = True,
     callback: SweepCallback | None = None,
@@ -62,6 +66,8 @@ def sweep(
         dry_run: Only checks, and returns a row for each run with its status.
         devices: This and the next three are as in `Simulation`, for each run.
         keep_updates: As in `run`.
+        runs_at_once: The most runs that train in one program, if they differ only in the seed or in
+            traced numbers. By default 1 on a CPU, and up to 32 on a GPU.
         executor: Trains the runs, on workers that can see `out` and the data.
         callback: Gets a run's labels and seed, and the metrics of each new round. With an
             executor, it gets them when that run has ended.
@@ -82,6 +88,11 @@ def sweep(
     require(
         not hosts.are_several(), "After connect, a sweep cannot run: give it an executor instead."
     )
+    runs_at_once = conform(runs_at_once, _RunsAtOnce, "runs_at_once")
+    require(
+        not executor or runs_at_once in (None, 1),
+        "An executor's workers train one run at a time. Leave out runs_at_once, or the executor.",
+    )
     options = Options(devices, chunk_size, rounds_per_dispatch, deterministic, keep_updates)
     builder = planning.Builder(None if executor else options)  # Before any value can start JAX.
     worker.note_start()
@@ -94,7 +105,7 @@ def sweep(
         files.require_own(folder, REPORTS)
         if dry_run:
             return _preview(manifest, moves)
-        training = _Training(manifest, folder, options, progress, callback)
+        training = _Training(manifest, folder, options, runs_at_once, progress, callback)
         training.begin(moves)
         training.run(jobs, builder, executor)
         return write_reports(folder) if out else table.cells(manifest, table.runs(manifest, folder))
@@ -115,6 +126,7 @@ class _Training:
     manifest: Manifest
     folder: Path
     options: Options
+    runs_at_once: int | None
     shown: bool
     callback: SweepCallback | None
     keeps_table: bool = False  # Whether the folder shows its shorter runs until all have ended.
@@ -148,16 +160,24 @@ class _Training:
         self.manifest.write(self.folder)
 
     def _here(self, jobs: Sequence[Job], builder: planning.Builder) -> _Outcomes:
-        for number, job in enumerate(jobs, 1):
-            self._say(f"Run {number}/{len(jobs)}: {job.point}")
-            task, dataset = (
-                self._task(job, job.point.fields),
-                functools.partial(builder.dataset, job.point),
-            )
-            yield (
-                job,
-                worker.attempt(task, dataset, shown=self.shown, callback=self._listener(job)),
-            )
+        begun = 0
+        for batch in batches_of(jobs, self.runs_at_once):
+            first, begun = begun + 1, begun + len(batch)
+            tasks = [self._task(job, job.point.fields) for job in batch]
+            dataset = functools.partial(builder.dataset, batch[0].point)
+            listeners = [self._listener(job) for job in batch]
+            if len(batch) > 1:
+                self._say(f"Runs {first} to {begun}/{len(jobs)}, from: {batch[0].point}")
+                reason = worker.attempt_together(tasks, dataset(), listeners, shown=self.shown)
+                if not reason:
+                    continue
+                # Only that tells which of them is at fault, if any is.
+                warnings.warn(f"Runs go on one by one, as a batch failed: {reason}", stacklevel=1)
+            for number, (job, task, listener) in enumerate(
+                zip(batch, tasks, listeners, strict=True), first
+            ):
+                self._say(f"Run {number}/{len(jobs)}: {job.point}")
+                yield job, worker.attempt(task, dataset, shown=self.shown, callback=listener)
 
     def _on_workers(self, jobs: Sequence[Job], executor: futures.Executor) -> _Outcomes:
         options = bool(self.callback), jax.config.values["jax_compilation_cache_dir"] is not None

@@ -1,9 +1,10 @@
 """One run of a sweep, in the sweep's own process or on a worker of an executor."""
 
+import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ from fljax.engine.simulation import Metrics, Simulation
 from fljax.runtime.compilation_cache import keep_compiled_programs
 from fljax.runtime.options import Options
 from fljax.storage import files
-from fljax.storage.folder import SWEEP
+from fljax.storage.folder import SWEEP, RunFolder
 from fljax.storage.identity import identify, identify_data, unequal
-from fljax.study.runner import Callback, run_simulation
+from fljax.study import pretraining
+from fljax.study.runner import run_simulation
+from fljax.study.single_run import Callback, Run
+from fljax.study.sweeps.batches import train_together
 from fljax.study.sweeps.planning import explain
 from fljax.values import require
 
@@ -34,6 +38,11 @@ class Task(NamedTuple):
     options: Options
     sweep: Path
     folder: Path
+
+    @property
+    def shared(self) -> Path:
+        """The folder of the sweep's pre-trained models."""
+        return self.sweep / "pretrained"
 
 
 class Parcel:
@@ -89,17 +98,14 @@ def attempt(
 ) -> str | None:
     """Returns why the run failed, if it did."""
     try:
-        experiment = Experiment(**task.fields)
-        simulation = Simulation(experiment, dataset=dataset(), **vars(task.options))
-        changes = "; ".join(unequal(task.identity, identify(simulation)).values())
-        require(not changes, f"Data or code differ from the sweep's: {changes}.")
+        simulation = _simulation(task, dataset())
         _PROCESS.switch_to(jax.tree.structure(simulation.plan))
         run_simulation(
             simulation,
             task.folder,
             progress=shown,
             callback=callback,
-            shared=task.sweep / "pretrained",
+            shared=task.shared,
             identity=task.identity,
         )
     except files.StorageError:
@@ -107,6 +113,38 @@ def attempt(
     except Exception as error:  # A user's plug-in can raise anything.
         return explain(error)
     return None
+
+
+def attempt_together(
+    tasks: Sequence[Task],
+    dataset: data.Dataset,
+    callbacks: Sequence[Callback | None],
+    *,
+    shown: bool,
+) -> str | None:
+    """`attempt` for runs of one shape. A failure ends them all, with their rounds saved."""
+    try:
+        simulations, runs = [_simulation(task, dataset) for task in tasks], []
+        _PROCESS.switch_to(simulations[0].shape)
+        with contextlib.ExitStack() as stack:
+            for task, simulation, callback in zip(tasks, simulations, callbacks, strict=True):
+                stack.enter_context(files.locked(task.folder))
+                folder = RunFolder(task.folder, task.identity, simulation.experiment.rounds)
+                runs.append(Run(simulation, folder, shown, callback))
+            pretrained = [pretraining.file_for(task.identity, task.shared) for task in tasks]
+            train_together(runs, pretrained, shown=shown)
+    except files.StorageError:
+        raise
+    except Exception as error:  # A user's plug-in can raise anything.
+        return explain(error)
+    return None
+
+
+def _simulation(task: Task, dataset: data.Dataset) -> Simulation:
+    simulation = Simulation(Experiment(**task.fields), dataset=dataset, **vars(task.options))
+    changes = "; ".join(unequal(task.identity, identify(simulation)).values())
+    require(not changes, f"Data or code differ from the sweep's: {changes}.")
+    return simulation
 
 
 def attempt_on_worker(parcel: Parcel, logs: bool, caches: bool) -> tuple[str | None, list[Metrics]]:
