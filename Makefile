@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell cat .python-version)
 VENV ?= .venv
 EXTRA ?=
 BIN := $(VENV)/bin
@@ -6,17 +6,18 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses=4
 UV := .tools/bin/uv
 
-.PHONY: install demo test test-slow lint lock reference benchmark benchmark-all benchmark-gpu
+.PHONY: install demo test test-slow lint lock reference benchmark benchmark-all benchmark-gpu \
+	benchmark-compiled
 
 # uv does nothing when the environment already matches the lock file. Unlike pip, it compiles no
 # bytecode unless asked, which costs seconds in each process that cannot write its own.
 install: $(UV)
 	@UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) sync --quiet --frozen --inexact --compile-bytecode \
-		--python "$$($(PYTHON) -c 'import sys; print(sys.executable)')" $(EXTRA:%=--extra %)
+		--python $(PYTHON) $(EXTRA:%=--extra %)
 	@$(BIN)/python -m compileall -q fljax
 
 $(UV):
-	$(PYTHON) -m venv .tools
+	python3 -m venv .tools
 	.tools/bin/pip install --quiet uv
 
 demo: install
@@ -53,6 +54,11 @@ benchmark-all: install .venv-torch/peers
 # Without a GPU it runs scaled down.
 benchmark-gpu: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.gpu --peer=.venv-torch/bin/python
+
+# It needs no GPU, but XLA's compiler for one.
+benchmark-compiled:
+	@$(MAKE) --no-print-directory install EXTRA=cuda12 VENV=.venv-cuda
+	TF_CPP_MIN_LOG_LEVEL=3 .venv-cuda/bin/python -m benchmarks.compiled $(ARGS)
 
 .venv-torch/peers: Makefile
 	python3 -m venv .venv-torch

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,13 @@ from fljax.values import SettingError, require
 
 MAX_ROWS = 10_000  # Several rules hold a few matrices of n × n.
 _ALIGNMENT = 64
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
-def in_float32(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def in_float32[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Results must not depend on whether the caller has switched JAX to 64 bits."""
 
     @functools.wraps(function)
-    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         with jax.enable_x64(False):
             return function(*args, **kwargs)
 
@@ -42,7 +40,7 @@ def as_matrix(value: Any, name: str) -> Any:
     return _aligned(matrix) if isinstance(matrix, np.ndarray) else matrix
 
 
-def call(program: Callable[..., _R], *arguments: Any, versions: Any = None) -> _R:
+def call[R](program: Callable[..., R], *arguments: Any, versions: Any = None) -> R:
     """Runs a program. JAX may read NumPy input in place, so it waits if there is any.
 
     Args:

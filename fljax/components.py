@@ -55,6 +55,8 @@ class Component:
     named: ClassVar[dict[str, type["Component"]]]
     default: ClassVar[str] = "none"  # What None stands for.
     spelt_as: ClassVar[Mapping[str, str]] = {}  # The fields that a spelling calls otherwise.
+    # Whole numbers that are traced too. Not in a user's subclass, which may use them as sizes.
+    _traced_counts: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, *, kind: str = "", name: str = "") -> None:
         dataclasses.dataclass(frozen=True)(cls)
@@ -219,10 +221,11 @@ def _is_component(hint: Any) -> bool:
 
 
 @functools.cache
-def _traced_and_static(cls: type) -> tuple[list[str], list[str]]:
+def _traced_and_static(cls: Any) -> tuple[list[str], list[str]]:
     hints = field_hints(cls)
     kinds = (float, jax.Array, np.ndarray, Component)
-    traced = [name for name, hint in hints.items() if mentions(hint, kinds)]
+    counts = cls._traced_counts if cls.__module__.startswith("fljax.") else ()
+    traced = [name for name, hint in hints.items() if mentions(hint, kinds) or name in counts]
     return traced, [name for name in hints if name not in traced]
 
 

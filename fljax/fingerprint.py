@@ -11,7 +11,7 @@ import hashlib
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +19,6 @@ from jax.extend.core import Literal
 
 from fljax.kernels.layout import for_any_device
 
-_R = TypeVar("_R")
 _NO_PART_OF_THE_RESULT = re.compile("name|.*(mesh|sharding|layout|debug_info).*")
 _PRINTING = ("debug_callback", "debug_print")
 
@@ -62,7 +61,7 @@ def unchanging() -> Iterator[None]:
         _memory.reset(token)
 
 
-def once(key: Any, compute: Callable[[], _R]) -> _R:
+def once[R](key: Any, compute: Callable[[], R]) -> R:
     """`compute()`, or within `unchanging` what it gave for this key before."""
     memory = _memory.get()
     if memory is None:
@@ -145,14 +144,14 @@ class Versions:
     def __init__(self) -> None:
         self._known: dict[Any, Fingerprint] = {}
 
-    def run(self, program: Callable[..., _R], *arguments: Any) -> _R:
+    def run[R](self, program: Callable[..., R], *arguments: Any) -> R:
         leaves, structure = jax.tree.flatten(arguments)
         traced = {
             i: x for i, x in enumerate(leaves) if isinstance(x, float | np.ndarray | jax.Array)
         }
         key = (structure, *(jax.typeof(x) if i in traced else x for i, x in enumerate(leaves)))
 
-        def with_leaves(given: dict[int, Any]) -> _R:
+        def with_leaves(given: dict[int, Any]) -> R:
             merged = [given.get(i, x) for i, x in enumerate(leaves)]
             return program(*jax.tree.unflatten(structure, merged))
 

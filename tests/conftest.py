@@ -10,16 +10,10 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 import fljax  # noqa: E402
 from fljax import data  # noqa: E402
+from fljax.kernels.layout import for_any_device  # noqa: E402
+from fljax.runtime import devices  # noqa: E402
 
 collect_ignore = ["nnx_models.py", "torch_side.py"]  # They import what may be missing.
-
-
-def pytest_configure(config):
-    """Most tests wait for the compiler. The oldest JAX still has a simpler and quicker one."""
-    is_old = jax.__version_info__ < (0, 11)
-    if config.option.markexpr.endswith(("not slow", "not optimised")) and is_old:
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 def pytest_runtest_setup(item):
@@ -72,3 +66,12 @@ def full_mnist():
     if not folder.is_dir():
         pytest.skip("set FLJAX_MNIST to a folder with the full MNIST files")
     return folder
+
+
+@pytest.fixture
+def as_if_on_a_gpu(monkeypatch):
+    """Takes every choice that fljax makes for an accelerator. Returns its bytes, all and used."""
+    card = [80 * 10**9, 0]
+    monkeypatch.setattr(devices, "memory", lambda _: tuple(card))
+    with for_any_device(True):  # So that no program traced for a CPU is reused, or the reverse.
+        yield card

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from helpers import flat, listening
 
 import fljax
 from fljax.cli.main import main
+from fljax.runtime import hosts
 
 FLAGS = [
     *("--model=logistic", "--clients=9", "--clients_per_round=7", "--attackers=2", "--devices=2"),
@@ -141,3 +143,15 @@ def test_a_wrong_set_up_is_refused_before_anything_listens(
         main(["run", *flags.split()])
     assert pd.Series(capsys.readouterr().err).str.contains(message).all()
     assert not listening(psutil.Process())
+
+
+@pytest.mark.parametrize(("visible", "expected"), [("0", [0]), ("0,1,2,3", None), ("", None)])
+def test_a_slurm_task_that_sees_one_gpu_takes_that_one(monkeypatch, visible, expected):
+    given = {}
+    for name in hosts._SLURM:
+        monkeypatch.setenv(name, "3")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(hosts, "hardware", mock.Mock(has_started=lambda: False))
+    monkeypatch.setattr(hosts, "jax", mock.Mock(**{"distributed.initialize": given.update}))
+    fljax.connect("slurm")
+    assert given.get("local_device_ids") == expected

@@ -23,7 +23,8 @@ from helpers import (
 import fljax
 from fljax import aggregators, attacks
 from fljax.engine.programs import run_round, run_rounds
-from fljax.runtime import devices, dispatch, memory
+from fljax.kernels.lanes import Lanes
+from fljax.runtime import dispatch, memory
 
 
 @pytest.fixture(autouse=True)
@@ -57,15 +58,6 @@ def compiled(simulation):
     return run_round.lower(
         simulation.plan, simulation.federation, abstract_state(simulation)
     ).compile()
-
-
-@pytest.fixture
-def as_if_on_a_gpu(monkeypatch):
-    """Takes every choice that fljax makes for an accelerator. Returns its bytes, all and used."""
-    card = [80 * 10**9, 0]
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(devices, "memory", lambda _: tuple(card))
-    return card
 
 
 @pytest.mark.slow
@@ -116,7 +108,7 @@ def test_each_round_lowers_for_cuda_with_no_host_callback(tiny, method, as_if_on
     simulation = fljax.Simulation(experiment, devices=2)
     assert simulation.plan.placement.chunk_size > 1 < simulation.plan.placement.rounds_at_once
     leaves, tree = jax.tree.flatten(
-        (simulation.plan, simulation.federation, abstract_state(simulation), 3)
+        (simulation.plan, simulation.federation, abstract_state(simulation), 3, np.zeros(32, int))
     )
 
     def program(*leaves):
@@ -209,14 +201,15 @@ def test_the_chunk_follows_free_memory_unless_runs_must_repeat(tiny, as_if_on_a_
         )
         return fljax.Simulation(experiment, devices=1, **options).plan.placement.chunk_size
 
-    assert chunk(0) == 100 > chunk(78 * 10**9) > chunk(80 * 10**9) == 1
-    assert chunk(78 * 10**9, deterministic=True) == 100
-    assert chunk(78 * 10**9, chunk_size=77) == 77
+    assert chunk(0) == 300 > chunk(76 * 10**9) > chunk(80 * 10**9) == 1
+    assert chunk(76 * 10**9, deterministic=True) == 300
+    assert chunk(76 * 10**9, chunk_size=77) == 77
 
 
 @pytest.mark.slow
 def test_a_chunk_that_was_estimated_too_large_is_halved(tiny, as_if_on_a_gpu, monkeypatch):
     monkeypatch.setattr(memory, "chunk_size", lambda *_: 4)
+    monkeypatch.setattr(memory, "lanes", lambda *_: Lanes())
     experiment = tiny(model="mlp", clients_per_round=4, eval_every=2)
     options = {"devices": 1, "rounds_per_dispatch": 1}
     wide = compiled(fljax.Simulation(experiment, **options)).memory_analysis()
@@ -224,6 +217,18 @@ def test_a_chunk_that_was_estimated_too_large_is_halved(tiny, as_if_on_a_gpu, mo
     assert not first_round(experiment, **options)[3]["diverged"]
     with pytest.raises(ValueError, match="Lower batch_size, chunk_size"):
         first_round(experiment, chunk_size=4, **options)
+
+
+def test_lanes_follow_the_clients_sizes_and_tests_and_snapshots_the_need(tiny, as_if_on_a_gpu):
+    def placement(**fields):
+        sizes = {"clients": 20, "batch_size": 1, "model": "mlp"}
+        return fljax.Simulation(tiny(**sizes | fields), devices=1).plan.placement
+
+    even, uneven = placement(partition="iid"), placement(partition="dirichlet(0.1)", eval_every=8)
+    assert even.lanes.share == 1 > 0.5 >= uneven.lanes.share
+    assert (even.snapshots, uneven.snapshots) == (32, 5)
+    as_if_on_a_gpu[1] = 77 * 10**9
+    assert placement().test_block < even.test_block and placement().runs_at_once < even.runs_at_once
 
 
 def without_seconds(result):
@@ -256,13 +261,15 @@ def test_a_dispatch_ends_where_the_run_diverges(tiny, scale, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request):
+def test_the_accelerators_formulations_agree_with_the_cpus(tiny, request, monkeypatch):
     experiment = tiny(model="lenet5", attack="dba(epochs=1)", defense="stamping(steps=2)", rounds=2)
     expected = run(experiment)
     jax.clear_caches()
     request.getfixturevalue("as_if_on_a_gpu")
+    monkeypatch.setattr(memory, "_SMALL_STEP", 1)
     result = run(experiment)
-    assert result.simulation.plan.placement.chunk_size == 3
+    placement = result.simulation.plan.placement
+    assert placement.chunk_size == 3 > placement.lanes.width(3)
     np.testing.assert_allclose(flat(result.params), flat(expected.params), atol=1e-5)
 
 
@@ -291,3 +298,16 @@ def test_deterministic_sets_the_flag_before_jax_starts_and_is_refused_after(tiny
     jax.devices()
     with pytest.raises(ValueError, match="too late for deterministic"):
         fljax.Simulation(tiny(), deterministic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "defense", ["flip(budget=0.02, epochs=1)", "lin(server_steps=3, client_steps=3)"]
+)
+def test_inversions_in_lanes_agree_with_the_cpus(tiny, defense, request):
+    """A batch of 64 has more pairs than one block of the inverter."""
+    experiment = tiny(defense=defense, clients=4, clients_per_round=3, attackers=0, eval_every=2)
+    expected = first_round(experiment, devices=1)[2]
+    request.getfixturevalue("as_if_on_a_gpu")
+    after = first_round(experiment, devices=1)[2]
+    np.testing.assert_allclose(flat(after.params), flat(expected.params), atol=1e-4)

@@ -6,13 +6,15 @@ import re
 from collections.abc import Iterator
 
 _HEAD = re.compile(r"(?P<entry>ENTRY )?%(?P<name>[\w.-]+) \(.*\{$")
-_LINE = re.compile(r"\s+(?:ROOT )?%(?P<name>[\w.-]+) = (?P<type>.*?) (?P<op>[a-z][\w-]*)\((?P<rest>.*)")
+_LINE = re.compile(
+    r"\s+(?:ROOT )?%(?P<name>[\w.-]+) = (?P<type>.*?) (?P<op>[a-z][\w-]*)\((?P<rest>.*)"
+)
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+))\[([\d,]*)\]")
 _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
 _Lines = dict[str, re.Match[str]]  # By name.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Body:
     """What runs in one pass through a loop or the program, without its inner loops."""
 
@@ -49,21 +51,21 @@ def read(text: str) -> Body:
                 for inner in called:
                     add(body, inner)
             elif line["op"] not in _FREE:
-                is_fused = line["op"] == "fusion"
                 body.kernels += 1
-                body.written += _written(line, computations[called[0] if is_fused else name])
+                body.written += _written(line, computations[name], computations)
         return body
 
     return add(Body(), "")
 
 
-def _written(line: re.Match[str], lines: _Lines) -> int:
+def _written(line: re.Match[str], lines: _Lines, computations: dict[str, _Lines]) -> int:
     """An update in place writes only its new values, and a library's workspace is not counted."""
     if line["op"] == "fusion":
-        return _written(list(lines.values())[-1], lines)
+        fused = computations[re.findall(r"calls=%([\w.-]+)", line["rest"])[0]]
+        return _written(list(fused.values())[-1], fused, computations)
     operands = re.findall(r"%([\w.-]+)", line["rest"].partition(")")[0])
     if line["op"] in ("tuple", "bitcast"):
-        return sum(_written(lines[name], lines) for name in operands)
+        return sum(_written(lines[name], lines, computations) for name in operands)
     place = {"scatter": -1, "dynamic-update-slice": 1}.get(line["op"])
     arrays = _ARRAY.findall((line if place is None else lines[operands[place]])["type"])
     arrays = arrays[:1] if line["op"] == "custom-call" else arrays

@@ -7,6 +7,7 @@ import numpy as np
 
 import fljax
 from benchmarks import common, rounds, visits
+from benchmarks.populations import uneven_clients
 
 # The model, the clients of a round, and the target.
 _ROWS = [("cnn", 100, 20), ("cnn", 1000, 20), ("lenet5", 100, 20), ("lenet5", 1000, 20)]
@@ -14,20 +15,6 @@ _ROWS += [("resnet18", 10, 2), ("resnet18", 100, 2)]
 _SMALL_ROWS = [("lenet5", 6, 20)]
 _PEER_CLIENTS = 20  # PyTorch takes them one by one, so its time for more is in proportion.
 _TF32_ERROR = 1e-2
-
-
-def _experiment(model: str, clients: int, each: int) -> fljax.Experiment:
-    """Uneven clients with copies of the embedded digits; for `resnet18`, in CIFAR-10's shape."""
-    digits, arrays = fljax.data.load("mnist_5k"), []
-    for samples, count in ((digits.train, clients * each), (digits.test, 200)):
-        images, labels = samples.take(
-            np.random.default_rng(0).integers(len(samples.labels), size=count)
-        )
-        if model == "resnet18":
-            images = np.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0))).repeat(3, axis=-1)
-        arrays += [images, labels]
-    population: Any = {"clients": clients, "clients_per_round": clients, "attackers": 0}
-    return fljax.Experiment(data=tuple(arrays), model=model, rounds=4, eval_every=4, **population)
 
 
 def _time_round(peer: common.Peer, experiment: fljax.Experiment) -> tuple[float, float]:
@@ -58,13 +45,13 @@ def time_all(peer: common.Peer, *, small: bool) -> None:
     )
     rows, each = (_SMALL_ROWS, 100) if small else (_ROWS, 600)
     for model in dict.fromkeys(row[0] for row in rows):
-        rounds.check_same_work(peer, _experiment(model, 3, 60), _TF32_ERROR)
+        rounds.check_same_work(peer, uneven_clients(model, 3, 60), _TF32_ERROR)
     for model, clients, target in rows:
-        timings = _time_round(peer, _experiment(model, clients, each))
+        timings = _time_round(peer, uneven_clients(model, clients, each))
         report(f"{model}, {clients} clients", *timings, target)
 
     clients, budget = (2, 0.02) if small else (10, 1.0)
-    clean = dataclasses.replace(_experiment(rows[0][0], 10, each), rounds=30, eval_every=30)
+    clean = dataclasses.replace(uneven_clients(rows[0][0], 10, each), rounds=30, eval_every=30)
     flip = visits.time_rounds(peer, fljax.run(clean, progress=False), clients, 0.05, budget)
     for kind, (_, ours, theirs) in zip(("first", "second"), flip, strict=True):
         report(f"FLIP, {clients} {kind} visits", ours, theirs, 20)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +95,8 @@ class Tolerant(Aggregator):
     """A stateless rule that assumes at most `f` attackers among a round's rows."""
 
     f: Index | None = None
+
+    _traced_counts: ClassVar[tuple[str, ...]] = ("f",)
 
     @abc.abstractmethod
     def aggregate(self, key: jax.Array, updates: Updates, f: jax.Array) -> Aggregate:

@@ -26,6 +26,7 @@ class _BestSubset(Tolerant):
     """The mean of the subset with the least spread. Of equal ones it takes the earliest rows."""
 
     cost_exponent: ClassVar[int]  # Judging one subset takes n to this power.
+    _traced_counts = ()  # The subsets are listed while the round is traced.
 
     def relations(self, products: jax.Array) -> jax.Array:
         """What `spread` needs to know about each pair of rows, given their Gram matrix."""

@@ -22,7 +22,7 @@ PLACE = {
     "preset": "Defaults that other flags override. `fljax list` shows them.",
     "out": "The folder for results. Default: one under runs/, named after the experiment.",
     "devices": "Devices that a process uses; on a CPU, it makes them. Default: all, or one a core.",
-    "chunk_size": "Clients that a device trains at once. Default: 1 on a CPU; on a GPU, what fits.",
+    "chunk_size": "Clients that a device holds at once. Default: 1 on a CPU; on a GPU, what fits.",
     "rounds_per_dispatch": "The most rounds without a wait on the host. Default: 1 on a CPU, up to "
     "32 on a GPU.",
     "deterministic": "Makes a GPU repeat its results exactly.",
@@ -37,6 +37,8 @@ SWEEP = {
     "seeds": "Runs this many seeds, from 0.",
     "row": "A named row that sets several fields: --row='FLIP: --defense=flip --threshold=0.3'.",
     "dry_run": "Checks and lists the runs, and trains nothing.",
+    "runs_at_once": "The most runs that train in one program. Default: 1 on a CPU, up to 32 on a "
+    "GPU.",
     "dask": "Trains on a Dask cluster: its scheduler's address, tcp://HOST:PORT, or file.",
 }
 SCAN = {

@@ -135,7 +135,8 @@ def _sweep(arguments: Sequence[str]) -> None:
     from fljax.study.sweeps.cluster import dask_executor
 
     fljax.keep_compiled_programs()
-    what = {k: v for k, v in options.items() if k not in ("dry_run", "dask", *flags.PLACE)}
+    how = ("dry_run", "dask", "runs_at_once", *flags.PLACE)
+    what = {k: v for k, v in options.items() if k not in how}
     out = options.setdefault("out", f"runs/sweep-{digest(repr((shared, what)))}")
     cluster = dask_executor(options.pop("dask")) if "dask" in options else contextlib.nullcontext()
     with cluster as executor:

@@ -15,7 +15,14 @@ import numpy as np
 from fljax import archive, data, fingerprint
 from fljax.arrays import in_float32
 from fljax.data import Partition, Samples
-from fljax.engine import breakdown, first_model, plugin_fingerprints, trigger_pictures, workload
+from fljax.engine import (
+    breakdown,
+    first_model,
+    forms,
+    plugin_fingerprints,
+    trigger_pictures,
+    workload,
+)
 from fljax.engine.evaluation import Scores, score
 from fljax.engine.experiment import Experiment, source_of, write_value
 from fljax.engine.federation import Federation, Split, with_population
@@ -97,6 +104,8 @@ class Simulation:
             plan = Plan.build(*given, keeps_updates=bool(keep_updates))
             self.plan = dataclasses.replace(plan, placement=self._fitted(plan))
             self.first_weights = first.weights(plan.model) if first else None
+            # How an accelerator runs convolutions. Unless it is set, the first round times them.
+            self.convolutions: str | None = None
 
     @functools.cached_property
     def federation(self) -> Federation:
@@ -166,7 +175,7 @@ class Simulation:
         with self._as_it_is_now(*_IN_PRETRAINING):
             state = initial_state(clean, self.federation, key, self._place(start.weights))
         state = dataclasses.replace(state, round=self._place(np.int32(start.round)))
-        rounds, done = Rounds(clean, self.federation), start.round
+        rounds, done = Rounds(self._in_form(clean), self.federation), start.round
         while done < self.experiment.pretrain_rounds:
             with self._as_it_is_now(*_IN_PRETRAINING):
                 state, played = rounds.play(state, self.experiment.pretrain_rounds - done)
@@ -212,7 +221,8 @@ class Simulation:
     @in_float32
     def lower(self, *others: "Simulation") -> jax.stages.Lowered:
         """The program of a dispatch, alone or batched with these. Its devices need not be there."""
-        placement = self.plan.placement
+        plan = dataclasses.replace(self.plan, placement=_narrowest([self, *others]))
+        placement = forms.in_form(plan, self.convolutions).placement
         runs = [
             (dataclasses.replace(x.plan, placement=placement), x._federation)
             for x in (self, *others)
@@ -264,7 +274,16 @@ class Simulation:
 
     @functools.cached_property
     def _rounds(self) -> Rounds:
-        return Rounds(self.plan, self.federation, self._is_due)
+        return Rounds(self._in_form(self.plan), self.federation, self._is_due)
+
+    @in_float32
+    def _in_form(self, plan: Plan, runs: int = 1) -> Plan:
+        names = forms.candidates(plan)
+        if names and (self.options.deterministic or hosts.are_several()):
+            self.convolutions = forms.FIXED
+        elif self.convolutions not in names:
+            self.convolutions = forms.fastest(plan, runs) if names else None
+        return forms.in_form(plan, self.convolutions)
 
     def _fitted(self, plan: Plan) -> Placement:
         work = workload.measure(plan, self.dataset, self.client_sizes, self.experiment.eval_every)
@@ -346,18 +365,33 @@ class Simulation:
         return self.plan.placement.put(tree)
 
 
+def _narrowest(simulations: Sequence[Simulation]) -> Placement:
+    """A batch waits for the largest client of any run, so it needs the fewest lanes of them."""
+    return min((x.plan.placement for x in simulations), key=lambda x: x.lanes or ())
+
+
 class Together:
     """Simulations of one `shape`, whose rounds are one program over one copy of the data."""
 
     @in_float32
     def __init__(self, simulations: Sequence[Simulation]) -> None:
         self._simulations, first = simulations, simulations[0]
+        placement = _narrowest(simulations)
+        for each in simulations:
+            each.plan = dataclasses.replace(each.plan, placement=placement)
         for other in simulations[1:]:
-            other.plan = dataclasses.replace(other.plan, placement=first.plan.placement)
             own = other._place(dataclasses.replace(other._federation, store=Samples(None, None)))
             other.federation = dataclasses.replace(own, store=first.federation.store)
             other._test = first._test
-        self._batch = Batch([(x.plan, x.federation) for x in simulations], first._is_due)
+
+    @functools.cached_property
+    def _batch(self) -> Batch:
+        simulations, first = self._simulations, self._simulations[0]
+        first.convolutions = next((x.convolutions for x in simulations if x.convolutions), None)
+        first._in_form(first.plan, len(simulations))
+        for other in simulations:
+            other.convolutions = first.convolutions
+        return Batch([(x._in_form(x.plan), x.federation) for x in simulations], first._is_due)
 
     @in_float32
     def steps(self, states: dict[int, State], most: int) -> dict[int, tuple[State, list[Metrics]]]:

@@ -1,7 +1,7 @@
 """Convolution, ReLU and pooling as matrix products.
 
 The gradients of `lax.conv` are many times slower inside a compiled loop on a CPU than outside it,
-and local training is such a loop.
+and local training is such a loop. On a GPU only a measurement can tell which is faster.
 """
 
 import math
@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.kernels import fourier
-from fljax.kernels.layout import swap_leading, take_rows
+from fljax.kernels import fourier, lanes
+from fljax.kernels.layout import on_cpu, swap_leading, take_rows
 from fljax.kernels.pooling import pool_bias_relu
 
 
@@ -27,6 +27,8 @@ def conv_relu_pool(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Arra
         `[(height − rows + 1) // 2, (width − columns + 1) // 2, out, batch]`.
     """
     chex.assert_shape(kernel, (None, None, x.shape[2], len(bias)))
+    if not on_cpu():  # Its products round to TF32, which the Fourier form would magnify.
+        return (through_patches if lanes.by_products() else through_library)(x, kernel, bias)
     rows, columns, inputs, outputs = kernel.shape
     by_patches = 4 * math.prod(_pooled(x, kernel)) * (rows + 1) * (columns + 1) * inputs * outputs
     if by_patches <= fourier.multiply_adds(x.shape[:2], kernel.shape):
@@ -36,6 +38,14 @@ def conv_relu_pool(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Arra
 
 def _pooled(x: jax.Array, kernel: jax.Array) -> tuple[int, int]:
     return (x.shape[0] - kernel.shape[0] + 1) // 2, (x.shape[1] - kernel.shape[1] + 1) // 2
+
+
+def through_library(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """`conv_relu_pool` by XLA's own convolution, which on a GPU is cuDNN's."""
+    (height, width), layouts = _pooled(x, kernel), ("HWCN", "HWIO", "NHWC")
+    y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layouts)
+    windows = y[:, : 2 * height, : 2 * width].reshape(-1, 2, width, 2, len(bias), 1)
+    return jnp.moveaxis(pool_bias_relu(windows, bias).reshape(len(y), height, width, -1), 0, -1)
 
 
 def through_patches(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:

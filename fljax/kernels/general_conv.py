@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fljax.kernels.layout import on_cpu
 from fljax.kernels.windows import Windows, gather, gather_back
 
 _BLOCK_VALUES = 2**17
@@ -129,7 +130,8 @@ def conv(x: jax.Array, kernel: jax.Array, windows: Windows, groups: int = 1) -> 
 def _suits_winograd(x: jax.Array, kernel: jax.Array, windows: Windows) -> bool:
     """The transforms must be shared by enough channels and enough tiles to pay off."""
     return (
-        windows == Windows.plain(windows.space, (3, 3), (1, 1), windows.padding)
+        on_cpu()  # Elsewhere products round to TF32, which the transforms would magnify.
+        and windows == Windows.plain(windows.space, (3, 3), (1, 1), windows.padding)
         and kernel.shape[2] == x.shape[-1]
         and min(kernel.shape[2:]) >= 16
         and min(windows.counts) > 2
@@ -139,6 +141,8 @@ def _suits_winograd(x: jax.Array, kernel: jax.Array, windows: Windows) -> bool:
 
 def _block(form: _Form, x: jax.Array) -> int:
     """The largest divisor of the batch whose windows fit in the cache."""
+    if not on_cpu():
+        return len(x)
     rows = max(_BLOCK_VALUES // (form.taps() * x.shape[-1]), _LEAST_ROWS)
     most = max(rows // form.rows_per_image(), 1)
     return max(size for size in range(1, min(most, len(x)) + 1) if len(x) % size == 0)

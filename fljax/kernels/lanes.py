@@ -8,7 +8,7 @@ last at the end of the lane before, so it is never in both at once.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from jax.custom_batching import custom_vmap
 
 from fljax.kernels.rows import select, take
 
-_Carry = TypeVar("_Carry")
 _Step = Callable[[list[Any], jax.Array, Any], Any]  # Of the constants, an index and a carry.
 
 
@@ -28,6 +27,7 @@ class Lanes(NamedTuple):
     fewest: int = 1  # With fewer, a step would take no less time.
     most: int = 2**30
     block: int = 1  # Steps between two waits for the host.
+    by_products: bool = False  # Whether convolutions are matrix products, and not the library's.
 
     def width(self, instances: int) -> int:
         return min(max(round(self.share * instances), self.fewest), self.most, instances)
@@ -42,12 +42,17 @@ class Lanes(NamedTuple):
 in_use = jax.make_user_context(None)
 
 
-def loop(count: Any, body: Callable[[jax.Array, _Carry], _Carry], carry: _Carry) -> _Carry:
+def by_products() -> bool:
+    """Whether the lanes in use want their convolutions as matrix products."""
+    return in_use.value is not None and in_use.value.by_products
+
+
+def loop[Carry](count: Any, body: Callable[[jax.Array, Carry], Carry], carry: Carry) -> Carry:
     """`lax.fori_loop` from 0. The instances of all `vmap`s around it share the lanes in use."""
     lanes = in_use.value
     if lanes is None:
         return jax.lax.fori_loop(0, count, body, carry)
-    with in_use(Lanes(block=lanes.block)):  # An inner loop has only the instances of one step.
+    with in_use(lanes._replace(share=1.0)):  # An inner loop has only the instances of one step.
         program, after = jax.make_jaxpr(body, return_shape=True)(jnp.int32(0), carry)
     if _types(after) != _types(carry):  # As in `fori_loop`, a Python number takes the body's type.
         return loop(count, body, jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), carry, after))

@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-
-_R = TypeVar("_R")
 
 # Under `for_any_device(True)`, a program is traced in the same way on every machine.
 for_any_device = jax.make_user_context(False)
@@ -20,7 +18,7 @@ def on_cpu() -> bool:
     return not for_any_device.value and jax.default_backend() == "cpu"
 
 
-def unfused(function: Callable[..., _R], *arrays: Any) -> _R:
+def unfused[R](function: Callable[..., R], *arrays: Any) -> R:
     """Runs `function` as a loop of its own. Keep it out of what is differentiated.
 
     On a CPU, XLA fuses the reshape before a matrix product into the loop that feeds it. The

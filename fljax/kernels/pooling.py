@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fljax.kernels.layout import unfused
+from fljax.kernels.layout import on_cpu, unfused
 
 _NO_WINNER = 4
 
@@ -57,7 +57,9 @@ def _spread(winner: jax.Array, grad: jax.Array) -> jax.Array:
 
 def _forward(windows: jax.Array, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
     pooled = pool_bias_relu(windows, bias)
-    return pooled, _on_corners(_winner, windows, pooled)
+    both = pooled, _on_corners(_winner, windows, pooled)
+    # Else XLA finds the winners in the backward pass, and reads the windows once more.
+    return both if on_cpu() else jax.lax.optimization_barrier(both)
 
 
 def _backward(winner: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -4,26 +4,26 @@ It works on the traced program, as linen's interceptors see modules but not `nn.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from fljax.kernels import lanes
 from fljax.kernels.general_conv import conv
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.windows import Windows, max_pool, sum_pool
 
-_R = TypeVar("_R")
 _MOST_POOLED = 64  # Values in a window. A gather for each would compile slowly beyond.
 _LEAST_SUMMED = 2**12
 _TYPES = (jnp.float32, jnp.bfloat16)
 
 
-def with_fast_kernels(function: Callable[[], _R]) -> _R:
+def with_fast_kernels[R](function: Callable[[], R]) -> R:
     """Returns `function()`, to rounding. Loops, branches and `remat` inside it stay as they are."""
-    if not on_cpu():
+    if not (on_cpu() or lanes.by_products()):
         return function()
     program, shapes = jax.make_jaxpr(function, return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(shapes), _evaluate(program))
@@ -57,6 +57,9 @@ def _fast(step: Any, operands: list[Any]) -> Any:
     avals = [atom.aval for atom in (*step.invars, *step.outvars)]
     if step.primitive.multiple_results or not all(a.size and a.dtype in _TYPES for a in avals):
         return None
+    if not on_cpu():
+        is_conv = step.primitive.name == "conv_general_dilated"
+        return _conv(*operands, **step.params) if is_conv else None
     if all(a.dtype == jnp.float32 for a in avals):
         return _in_float32(step, operands, avals)
     # Winograd's transforms would round too much in bfloat16.

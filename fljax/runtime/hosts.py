@@ -51,6 +51,9 @@ def connect(
         missing = [name for name in _SLURM if name not in os.environ]
         require(not missing, f"{', '.join(missing)} not set: start coordinator=slurm with srun.")
         place: dict[str, Any] = {"cluster_detection_method": "slurm"}
+        # JAX takes the task's number as its GPU's, but `--gpus-per-task=1` shows it only its own.
+        if re.fullmatch("[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
+            place["local_device_ids"] = [0]
     else:
         place = _explicit(coordinator, processes, process_id)
     require(not hardware.has_started(), "JAX has started already. Call fljax.connect before that.")

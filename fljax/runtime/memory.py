@@ -5,10 +5,12 @@ import math
 from collections.abc import Callable, Mapping
 
 from fljax.kernels.lanes import Lanes
+from fljax.runtime.placement import Placement
 
 # Of the free memory. The other half is for what these estimates miss.
 _SHARE_FOR_CHUNK = _SHARE_FOR_LANES = 0.25
 _SHARE_FOR_TESTS, _SHARE_FOR_SNAPSHOTS = 0.1, 0.02
+_RESERVE = 2**31  # For what methods do outside the lanes, such as the server's inversions.
 _COPIES_IN_TRAINING = 5  # Weights, momentum, gradient, and a step's new weights and momentum.
 # The bytes of all lanes' step. A smaller one waits for its kernels to start, and a larger one is no
 # more efficient.
@@ -43,9 +45,20 @@ class Workload:
         """Of a lane: its copies of the weights, and activations with their gradients."""
         return self.client_bytes + 2 * self.batch_size * self.sample_bytes()
 
+    def peak(self, placement: Placement, runs: int = 1) -> int:
+        """An estimate of all that a dispatch of so many runs needs on an accelerator."""
+        assert placement.lanes is not None
+        clients = runs * min(placement.chunk_size, self.clients)
+        training = clients * self.client_bytes + placement.lanes.width(clients) * self.step_bytes
+        return self.data_bytes + runs * self.own_bytes(placement.snapshots) + training + _RESERVE
+
+    def own_bytes(self, snapshots: int) -> int:
+        """What a run holds throughout a dispatch, beside the data."""
+        return sum(self.resident.values()) - self.data_bytes + snapshots * self.model_bytes
+
     def room(self, free: int) -> int:
         """What the resident arrays leave of these bytes."""
-        return free - sum(self.resident.values())
+        return free - sum(self.resident.values()) - _RESERVE
 
 
 def chunk_size(work: Workload, free: int) -> int:
@@ -75,8 +88,7 @@ def snapshots(work: Workload, limit: int, rounds: int) -> int:
 
 def runs_at_once(work: Workload, free: int, lanes: Lanes, snapshots: int) -> int:
     """How many such runs fill an accelerator's lanes, if it can hold them."""
-    own = sum(work.resident.values()) - work.data_bytes + snapshots * work.model_bytes
-    each = own + work.clients * work.client_bytes
+    each = work.own_bytes(snapshots) + work.clients * work.client_bytes
     fitting = _power_of_two(_SHARE_FOR_CHUNK * (free - work.data_bytes) / each)
     return min(fitting, -(-_CLIENTS_FOR_A_LANE * lanes.most // work.clients), _MOST_RUNS)
 

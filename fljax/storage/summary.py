@@ -50,6 +50,7 @@ def summarize(
         "classes": simulation.plan.setup.num_classes if status == "finished" else None,
         "versions": dict(_versions()),
         "device": {"kind": devices[0].device_kind, "count": len(devices)},
+        "convolutions": simulation.convolutions,
     }
 
 

@@ -64,6 +64,9 @@ class Run:
         """Takes up what the folder holds. Returns the result, if that is all of the run."""
         stored = hosts.from_first(self._stored)
         self.before = json.loads(str(stored["summary"]))
+        devices = self.simulation.plan.placement.devices
+        if self.before.get("device", {}).get("kind") == devices[0].device_kind:
+            self.simulation.convolutions = self.before.get("convolutions")
         if "state/round" in stored:
             self._resume(stored)
             self._warn_of_missing_updates()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from fljax.models.adapter import Training
 from fljax.training.augment import Augment, NoAugment
 from fljax.training.optimizers import Optimizer
 
-_Carry = TypeVar("_Carry")
+_MOST_EPOCHS_TOGETHER = 20
 _AUGMENTING = 2**31 - 1  # A stream of a step's key that no `split` reaches.
 
 
@@ -138,15 +138,15 @@ def shuffled(key: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.argsort(jnp.where(mask, jax.random.uniform(key, mask.shape), 2))
 
 
-def over_batches(
+def over_batches[Carry](
     key: jax.Array,
     data: ClientData,
     size: int,
     epochs: Any,
-    body: Callable[[Step, jax.Array, Batch, _Carry], _Carry],
-    carry: _Carry,
+    body: Callable[[Step, jax.Array, Batch, Carry], Carry],
+    carry: Carry,
     most: Any = None,
-) -> _Carry:
+) -> Carry:
     """Folds `body`, with a fresh key, over the batches of these epochs, or the first `most`.
 
     Data are reshuffled in each epoch, and the last short batch is kept. The number of steps is
@@ -154,23 +154,35 @@ def over_batches(
     """
     per_epoch = data.num_batches(size)
 
-    def run_epoch(epoch: jax.Array, carry: _Carry) -> _Carry:
-        order_key, steps_key = jax.random.split(jax.random.fold_in(key, epoch))
-        order = shuffled(order_key, data.mask)
+    # Lanes are fuller in one long loop. The order of each of its epochs must be drawn before it.
+    is_long = lanes.in_use.value and isinstance(epochs, int)
+    together = min(max(epochs, 1), _MOST_EPOCHS_TOGETHER) if is_long else 1
 
-        def step(index: jax.Array, carry: _Carry) -> _Carry:
+    def draw(epoch: jax.Array) -> tuple[jax.Array, jax.Array]:
+        order_key, steps_key = jax.random.split(jax.random.fold_in(key, epoch))
+        return shuffled(order_key, data.mask), steps_key
+
+    def run_epochs(group: jax.Array, carry: Carry) -> Carry:
+        first = group * together
+        orders, keys = jax.vmap(draw)(first + jnp.arange(together))
+
+        def step(number: jax.Array, carry: Carry) -> Carry:
+            later, index = jnp.divmod(number, per_epoch) if together > 1 else (0, number)
             places = index * size + jnp.arange(size)
-            positions = order[places % data.size]
-            (inputs, labels), step_key = data.take(positions), jax.random.fold_in(steps_key, index)
+            positions = orders[later, places % data.size]
+            (inputs, labels), step_key = (
+                data.take(positions),
+                jax.random.fold_in(keys[later], index),
+            )
             inputs = data.augment.apply(jax.random.fold_in(step_key, _AUGMENTING), inputs)
             batch = Batch(inputs, labels, places < data.size, positions)
-            return body(Step(epoch, index, per_epoch), step_key, batch, carry)
+            return body(Step(first + later, index, per_epoch), step_key, batch, carry)
 
-        count = per_epoch if most is None else jnp.minimum(per_epoch, most - epoch * per_epoch)
-        # Under `vmap`, an epoch that only others need is run too.
-        return lanes.loop(jnp.where(epoch < epochs, count, 0), step, carry)
+        count = jnp.clip(epochs - first, 0, together) * per_epoch
+        count = count if most is None else jnp.minimum(count, most - first * per_epoch)
+        return lanes.loop(count, step, carry)
 
-    return jax.lax.fori_loop(0, epochs, run_epoch, carry)
+    return jax.lax.fori_loop(0, -(-epochs // together), run_epochs, carry)
 
 
 class Learner(NamedTuple):

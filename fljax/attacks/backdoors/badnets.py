@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
 
 from fljax.attacks.backdoors import bars
@@ -29,6 +30,8 @@ class _Bars(Attack):
 
 class BadNets(Poisoning, _Bars, name="badnets"):
     """Every attacker trains on the whole pixel trigger (Gu et al., 2017)."""
+
+    _traced_counts = ("target", "row", "col")
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
@@ -69,7 +72,8 @@ class BadNets(Poisoning, _Bars, name="badnets"):
     def trigger(
         self, shape: tuple[int, ...], attacker: Attacker | None = None, state: Any = ()
     ) -> Trigger:
-        pixels = bars.places(shape, self.row, self.col)
+        corner = jnp.array([self.row, self.col][-len(shape) :])  # A table has only columns.
+        pixels = bars.places(shape, 0, 0) + corner
         chosen = True if attacker is None else self._own_pixels(len(pixels), attacker)
         return bars.paint(shape, pixels, self._value, chosen)
 

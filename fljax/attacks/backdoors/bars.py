@@ -63,7 +63,7 @@ def _bar_pixels(shape: tuple[int, ...], row: int, col: int) -> np.ndarray:
     return np.stack([row + drop * down, col + step * across + along], axis=1)
 
 
-def paint(shape: tuple[int, ...], places: np.ndarray, value: Any, chosen: Any = True) -> Trigger:
+def paint(shape: tuple[int, ...], places: Any, value: Any, chosen: Any = True) -> Trigger:
     """The trigger that sets the chosen places to `value`, as `BadNets` describes it."""
     mask = jnp.zeros(shape[:2]).at[*places.T].set(jnp.asarray(chosen, jnp.float32))
     value = jnp.asarray(value, jnp.float32)

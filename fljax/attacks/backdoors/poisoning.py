@@ -1,7 +1,7 @@
 """What all backdoors share. One says what is planted; a `Tactic` around it, how it is trained."""
 
 import dataclasses
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +66,7 @@ class Poisoning(Backdoor):
     classes: Count | None = dataclasses.field(default=None, kw_only=True)  # For `all_to_all`.
 
     revision = 2
+    _traced_counts: ClassVar[tuple[str, ...]] = ("target",)
 
     @property
     def core(self) -> "Poisoning":

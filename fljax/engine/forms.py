@@ -1,0 +1,68 @@
+"""The ways in which an accelerator can run its clients' convolutions, and which one it should."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fljax.data import Samples
+from fljax.engine.plan import Plan
+from fljax.kernels.lanes import Lanes, in_use
+from fljax.models import Weights
+from fljax.runtime import timing
+from fljax.training import ClientData
+from fljax.training.local import fit
+
+FIXED = "grouped"  # Where runs must repeat exactly.
+_FORMS: dict[str, dict[str, Any]] = {
+    FIXED: {},  # One call of cuDNN for all lanes.
+    "products": {"by_products": True},
+    "one lane": {"most": 1},  # cuDNN's plain convolutions are its best.
+}
+_LARGE_STEP = 2  # If this many lanes fill the device, one may do.
+
+
+def candidates(plan: Plan) -> list[str]:
+    """A CPU has none, and so has a model without convolutions."""
+    lanes = plan.placement.lanes
+    if lanes is None or not any(layer.kind == "conv" for layer in plan.model.layers):
+        return []
+    return [name for name in _FORMS if name != "one lane" or lanes.fewest <= _LARGE_STEP]
+
+
+def in_form(plan: Plan, name: str | None) -> Plan:
+    """The plan that runs in this form."""
+    if name is None or plan.placement.lanes is None:
+        return plan
+    lanes = plan.placement.lanes._replace(**_FORMS[name])
+    return dataclasses.replace(plan, placement=dataclasses.replace(plan.placement, lanes=lanes))
+
+
+def fastest(plan: Plan, runs: int) -> str:
+    """Times a block of plain steps in each form, in the lanes that so many such runs fill."""
+    placement, model, size = plan.placement, plan.model, plan.recipe.batch_size
+    assert placement.lanes is not None
+    share = -(-plan.setup.clients_per_round // len(placement.devices))
+    width = placement.lanes.width(runs * min(share, placement.chunk_size))
+    rows = jnp.arange(placement.lanes.block * size) % size
+    key, shape = jax.random.key(0), (size, *model.input_shape)
+    samples = Samples(jax.random.uniform(key, shape), jnp.arange(size) % model.num_classes)
+
+    def train(weights: Weights, samples: Samples, key: jax.Array) -> Weights:
+        data = ClientData(samples, rows, jnp.int32(len(rows)))
+        return fit(key, model, weights, data, dataclasses.replace(plan.recipe, epochs=1))
+
+    def lower(lanes: Lanes) -> Any:
+        with in_use(lanes._replace(share=1.0)):
+            return jax.jit(jax.vmap(train, (None, None, 0))).lower(*arguments)
+
+    arguments = (jax.jit(model.init)(key), samples, jax.random.split(key, width))
+    trials = {
+        name: functools.partial(lower, in_form(plan, name).placement.lanes)
+        for name in candidates(plan)
+    }
+    precision = (model.precision, jax.config.values["jax_default_matmul_precision"])
+    subject = (placement.devices[0].device_kind, model.layers, model.shapes, precision, size, width)
+    return timing.fastest(repr(subject), trials, *arguments)
