@@ -48,8 +48,8 @@ benchmark: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.rules --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.sweep --peer=.venv-torch/bin/python
 
-benchmark-all: install .venv-torch/peers
-	$(BIN)/python -m benchmarks.everything --peer=.venv-torch/bin/python
+benchmark-all: install .venv-pfl/peers
+	$(BIN)/python -m benchmarks.everything --peer=.venv-pfl/bin/python
 
 # Without a GPU it runs scaled down.
 benchmark-gpu: install .venv-torch/peers
@@ -60,8 +60,12 @@ benchmark-compiled:
 	@$(MAKE) --no-print-directory install EXTRA=cuda12 VENV=.venv-cuda
 	TF_CPP_MIN_LOG_LEVEL=3 .venv-cuda/bin/python -m benchmarks.compiled $(ARGS)
 
-.venv-torch/peers: Makefile
-	python3 -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet torch==2.13.0 numpy scipy safetensors pfl==0.6.0
-	.venv-torch/bin/pip install --quiet --no-deps byzfl==0.0.11 flwr==1.42.0
+.venv-torch/peers: PEERS := --python $(PYTHON)
+# pfl does not install on a later Python.
+.venv-pfl/peers: PEERS := --python 3.12
+.venv-pfl/peers: PFL := pfl==0.6.0
+.venv-%/peers: Makefile | $(UV)
+	$(UV) venv --quiet --clear $(PEERS) $(@D)
+	$(UV) pip install --quiet --python $(@D) torch==2.16.0 numpy scipy safetensors $(PFL)
+	$(UV) pip install --quiet --python $(@D) --no-deps byzfl==0.0.11 flwr==1.47.0
 	touch $@

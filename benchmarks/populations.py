@@ -16,5 +16,5 @@ def uneven_clients(model: str, clients: int, each: int, **fields: Any) -> fljax.
         if model == "resnet18":
             images = np.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0))).repeat(3, axis=-1)
         arrays += [images, labels]
-    own = {"clients_per_round": clients, "attackers": 0, "rounds": 4, "eval_every": 4} | fields
-    return fljax.Experiment(data=tuple(arrays), model=model, clients=clients, **own)
+    own: Any = {"clients_per_round": clients, "attackers": 0, "rounds": 4, "eval_every": 4}
+    return fljax.Experiment(data=tuple(arrays), model=model, clients=clients, **own | fields)

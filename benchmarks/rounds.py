@@ -8,6 +8,7 @@ import optax
 
 import fljax
 from benchmarks import common
+from fljax.engine import forms
 
 
 def hand_over(peer: common.Peer, simulation: fljax.Simulation, params: Any) -> None:
@@ -23,6 +24,7 @@ def check_same_work(
     """With one batch a client, shuffling is moot and both sides must take the same step."""
     size = int(fljax.Simulation(experiment).client_sizes.max())
     simulation = fljax.Simulation(dataclasses.replace(experiment, batch_size=size, eval_every=2))
+    simulation.convolutions = forms.FIXED  # This needs no timing of them.
     before = simulation.init()
     after, metrics = simulation.step(before)
     step = optax.tree.norm(optax.tree.sub(after.params, before.params))

@@ -1,6 +1,7 @@
 """fljax's models, and the benchmark's own, in PyTorch, with the layers in the same order."""
 
 import itertools
+import math
 from typing import Any
 
 from torch import nn
@@ -41,8 +42,9 @@ class _ChannelsLast(nn.Module):
         return x.permute(0, 2, 3, 1)
 
 
-def build(name: str, classes: int, features: int) -> Any:
-    """`features` counts a table's columns, or an image's channels."""
+def build(name: str, classes: int, shape: tuple[int, ...]) -> Any:
+    """`shape` is that of one input."""
+    features = math.prod(shape) if name in ("mlp", "logistic") else shape[-1]
     relu, mean = nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1)
     if name == "cnn":
         layers = [*_conv_pool(1, 20), *_conv_pool(20, 50), *_dense([800, 500, classes], relu)]

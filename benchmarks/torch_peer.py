@@ -14,7 +14,7 @@ KAPPA = 2 - 1e-7
 
 
 def network(job: Any, request: Any) -> Any:
-    model = torch_models.build(str(job["model"]), int(job["classes"]), job["images"].shape[-1])
+    model = torch_models.build(str(job["model"]), int(job["classes"]), job["images"].shape[1:])
     for number, parameter in enumerate(model.parameters()):
         parameter.data.copy_(torch.from_numpy(job[f"parameter {number}"]))
     return model.to(request["device"], memory_format=LAYOUTS[request["layout"]])

@@ -41,6 +41,9 @@ class _CountingFLIP(FLIP):
     def init_client(self, setup: Any) -> Any:
         return super().init_client(setup), jnp.zeros((MAX_BATCHES, 2), int)
 
+    def inverted(self, state: Any, clients: Any) -> Any:
+        return super().inverted(state, clients[0])
+
     def train(self, client: Any) -> Any:
         return super().train(dataclasses.replace(client, state=client.state[0]))
 

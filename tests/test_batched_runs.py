@@ -12,7 +12,7 @@ from helpers import flat
 
 import fljax
 from fljax import attacks
-from fljax.engine.simulation import Together
+from fljax.engine.together import Together
 from fljax.runtime import dispatch
 
 pytestmark = pytest.mark.filterwarnings("error:Runs go on one by one")

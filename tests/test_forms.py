@@ -35,13 +35,13 @@ def test_the_fastest_is_found_once_for_each_subject(tmp_path, monkeypatch):
         return lambda: types.SimpleNamespace(compile=lambda: program)
 
     candidates = {"too large": taking(), "steady": taking(3, 3), "slow to start": taking(50, 2)}
-    assert timing.fastest("a", candidates) == "slow to start"
+    assert timing.Trial("a", candidates).fastest() == "slow to start"
     calls.clear()
-    assert timing.fastest("a", candidates) == "slow to start" and not calls
+    assert timing.Trial("a", candidates).fastest() == "slow to start" and not calls
     (file,) = tmp_path.iterdir()
     file.write_bytes(b"\xff")
-    assert timing.fastest("a", candidates) == "slow to start" and calls
-    assert timing.fastest("b", candidates | {"steady": taking(1, 1)}) == "steady"
+    assert timing.Trial("a", candidates).fastest() == "slow to start" and calls
+    assert timing.Trial("b", candidates | {"steady": taking(1, 1)}).fastest() == "steady"
 
 
 @pytest.mark.slow
@@ -66,7 +66,7 @@ def test_a_run_records_its_form_and_goes_on_in_it(tiny, as_if_on_a_gpu, tmp_path
     options = {"out": tmp_path, "devices": 1, "rounds_per_dispatch": 1}
     chosen = run(tiny(rounds=1, **small), **options).summary["convolutions"]
     assert chosen in ("grouped", "products")
-    monkeypatch.setattr(timing, "fastest", lambda *_: pytest.fail("It timed them again."))
+    monkeypatch.setattr(timing.Trial, "fastest", lambda *_: pytest.fail("It timed them again."))
     assert run(tiny(rounds=2, **small), **options).summary["convolutions"] == chosen
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
     exact = run(tiny(rounds=1, **small), **options | {"out": None, "deterministic": True})

@@ -13,7 +13,7 @@ SHAPES = {"cnn": (1, 28, 28), "resnet18": (3, 32, 32)}
 for name, shape in SHAPES.items():
     action, folder = sys.argv[1:]
     torch.manual_seed(action == "save")
-    model = build(name, 10, shape[0])
+    model = build(name, 10, shape[::-1])
     if action == "save":
         for _ in range(20):  # So that BatchNorm has statistics of its own.
             model(torch.rand(4, *shape))

@@ -6,6 +6,7 @@ Every figure is calculated from the compiled program. None is measured.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 from absl import app, flags, logging
@@ -46,7 +47,7 @@ def _round(name: str, cards: int) -> Iterator[str]:
 
 def _methods(cards: int) -> Iterator[str]:
     """Each built-in method once, three to a round."""
-    kinds: dict[str, dict[str, object]] = {"aggregator": {}, "attack": {}, "defense": {}}
+    kinds: dict[str, dict[str, Any]] = {"aggregator": {}, "attack": {}, "defense": {}}
     for check in checks.checks(short=False):
         if check.job != "defends":
             ((kind, value),) = check.fields.items()

@@ -80,7 +80,7 @@ def measure(runs: list[fljax.Simulation], form: str) -> Figures:
     first.convolutions, cards = form, len(first.plan.placement.devices)
     lanes = min(filter(None, (forms.in_form(x.plan, form).placement.lanes for x in runs)))
     compiled = first.lower(*runs[1:]).compile()
-    (whole,) = [x for x in program.read(compiled.as_text()).loops if x.loops]
+    (whole,) = [x for x in program.read(compiled.as_text() or "").loops if x.loops]
     steps = [x for x in whole.walk() if x.trips == lanes.block and x.kernels > 30]
     # FLIP's steps hold the inverter's, which are nearly all of its work.
     steps = [x for x in steps if not any(y in steps for y in list(x.walk())[1:])]

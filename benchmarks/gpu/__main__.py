@@ -1,4 +1,4 @@
-"""Checks a GPU against the CPU, times the convolutions, and times rounds beside PyTorch.
+"""Checks a GPU against the CPU, and times rounds and a table beside PyTorch.
 
 It reads no data but the embedded digits. Without a GPU it runs scaled down, which shows only that
 it works.
@@ -9,15 +9,14 @@ import resource
 import time
 from collections.abc import Sequence
 
-import jax
 from absl import app, flags, logging
 
 from benchmarks import common
-from benchmarks.gpu import agreement, convolutions, targets
+from benchmarks.gpu import agreement, targets
 from fljax.kernels.layout import on_cpu
 from fljax.runtime.placement import Placement
 
-_PARTS = ["agreement", "convolutions", "targets"]
+_PARTS = [*targets.PARTS, "agreement"]
 PARTS = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "What to run; give it once for each.")
 
 
@@ -27,14 +26,13 @@ def main(_: Sequence[str]) -> None:
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     started, device = time.perf_counter(), Placement.start(None, most=1).devices[0]
     print(f"Device: {device.device_kind}.", "SCALED DOWN: these are no GPU figures." * on_cpu())
-    agrees = "agreement" not in PARTS.value or agreement.check(small=on_cpu())
-    if "convolutions" in PARTS.value:
-        convolutions.time_all(small=on_cpu())
-    if "targets" in PARTS.value:
-        jax.clear_caches()
-        with common.start_peer() as peer:
-            targets.time_all(peer, small=on_cpu())
-            print(common.describe(peer, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024))
+    print("PyTorch does a part of the work, and its time is scaled up.")
+    with common.start_peer() as peer:
+        for name in filter(targets.PARTS.__contains__, PARTS.value):
+            targets.PARTS[name](peer, on_cpu())
+            print(f"  ({time.perf_counter() - started:.0f} s have passed.)", flush=True)
+        agrees = "agreement" not in PARTS.value or agreement.check(peer, small=on_cpu())
+        print(common.describe(peer, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024))
     print(f"All of this took {time.perf_counter() - started:.0f} s.")
     if not agrees:
         raise SystemExit("The device's results differ from the CPU's.")

@@ -9,8 +9,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import fljax
+from benchmarks import common, rounds
+from benchmarks.populations import uneven_clients
 
 _TOLERANCE = 1e-3  # Of the length of the model's whole move.
+_TF32_ERROR = 1e-2
 _COMMON: dict[str, Any] = {
     "clients": 40,
     "clients_per_round": 9,
@@ -28,30 +31,42 @@ _CASES: list[dict[str, Any]] = [
 ]
 
 
-def _move(case: dict[str, Any], **options: Any) -> np.ndarray:
-    result = fljax.run(fljax.Experiment(**_COMMON | case), progress=False, **options)
-    before, after = jax.device_get((result.simulation.init().weights, result.weights))
-    return np.asarray(ravel_pytree(after)[0] - ravel_pytree(before)[0])
+def _move(case: dict[str, Any], form: str | None = None, **options: Any) -> np.ndarray:
+    with jax.default_matmul_precision("highest"):  # Not TF32, which rounds to 3 digits.
+        simulation = fljax.Simulation(fljax.Experiment(**_COMMON | case), devices=1, **options)
+        simulation.convolutions = form
+        state = simulation.init()
+        before = np.asarray(ravel_pytree(state.weights)[0])
+        while left := simulation.experiment.rounds - int(state.round):
+            state, _ = simulation.steps(state, left)
+    return np.asarray(ravel_pytree(state.weights)[0]) - before
 
 
 def _only_cpu() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def check(*, small: bool) -> bool:
-    """Whether all agree. On a CPU, this side takes a GPU's chunks and dispatches."""
+def check(peer: common.Peer, *, small: bool) -> bool:
+    """Whether all agree, and PyTorch does the same work. A CPU takes a GPU's chunks here."""
     cases, options = (
-        (_CASES[:2], {"chunk_size": 4, "rounds_per_dispatch": 2}) if small else (_CASES, {})
+        (_CASES[:1], {"chunk_size": 4, "rounds_per_dispatch": 2}) if small else (_CASES, {})
     )
     print(f"\nDistance from the CPU's model, as a share of its move. The limit is {_TOLERANCE}.")
-    errors = []
-    context = multiprocessing.get_context("spawn")
-    with futures.ProcessPoolExecutor(1, context, _only_cpu) as pool:
-        for case, pending in zip(cases, [pool.submit(_move, case) for case in cases], strict=True):
-            with jax.default_matmul_precision("highest"):  # Not TF32, which rounds to 3 digits.
-                ours, expected = _move(case, **options), pending.result()
-            errors.append(np.linalg.norm(ours - expected) / np.linalg.norm(expected))
-            print(
-                f"  {errors[-1]:.1e}  {' '.join(f'--{k}={v}' for k, v in case.items())}", flush=True
-            )
+    errors, context = [], multiprocessing.get_context("spawn")
+    with (
+        futures.ProcessPoolExecutor(len(cases), context, _only_cpu) as cpus,
+        futures.ThreadPoolExecutor() as threads,
+    ):
+        started = []
+        for case in cases:
+            expected = cpus.submit(_move, case)
+            for form in [None] if case["model"] == "logistic" else ["grouped", "products"]:
+                started.append((case, form, threads.submit(_move, case, form, **options), expected))
+        for model in ["logistic"] if small else ["cnn", "lenet5", "resnet18"]:
+            rounds.check_same_work(peer, uneven_clients(model, 3, 60), _TF32_ERROR)
+        for case, form, ours, expected in started:
+            distance = np.linalg.norm(ours.result() - expected.result())
+            errors.append(distance / np.linalg.norm(expected.result()))
+            flags = " ".join(f"--{k}={v}" for k, v in case.items())
+            print(f"  {errors[-1]:.1e}  {form or '':<9}{flags}", flush=True)
     return all(error < _TOLERANCE for error in errors)

@@ -86,7 +86,7 @@ class Federation:
         ranks[attackers] = np.arange(len(attackers))
 
         # A generous power of two, so that other seeds can share the compiled round.
-        roomy = int(max(sizes.max(), min(3 * sizes.mean(), len(rows))))
+        roomy = max(int(sizes.max()), min(int(3 * sizes.mean()), len(rows)))
         return cls(
             store=store,
             root=store.take(root),

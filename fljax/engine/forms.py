@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from fljax.data import Samples
 from fljax.engine.plan import Plan
-from fljax.kernels.lanes import Lanes, in_use
+from fljax.kernels.lanes import in_use
 from fljax.models import Weights
-from fljax.runtime import timing
+from fljax.runtime.timing import Trial
 from fljax.training import ClientData
 from fljax.training.local import fit
 
@@ -40,13 +40,14 @@ def in_form(plan: Plan, name: str | None) -> Plan:
     return dataclasses.replace(plan, placement=dataclasses.replace(plan.placement, lanes=lanes))
 
 
-def fastest(plan: Plan, runs: int) -> str:
-    """Times a block of plain steps in each form, in the lanes that so many such runs fill."""
+def trial(plan: Plan, runs: int) -> Trial:
+    """A block of plain steps in each form, in the lanes that so many such runs fill."""
     placement, model, size = plan.placement, plan.model, plan.recipe.batch_size
-    assert placement.lanes is not None
+    lanes = placement.lanes
+    assert lanes is not None
     share = -(-plan.setup.clients_per_round // len(placement.devices))
-    width = placement.lanes.width(runs * min(share, placement.chunk_size))
-    rows = jnp.arange(placement.lanes.block * size) % size
+    width = lanes.width(runs * min(share, placement.chunk_size))
+    rows = jnp.arange(lanes.block * size) % size
     key, shape = jax.random.key(0), (size, *model.input_shape)
     samples = Samples(jax.random.uniform(key, shape), jnp.arange(size) % model.num_classes)
 
@@ -54,15 +55,12 @@ def fastest(plan: Plan, runs: int) -> str:
         data = ClientData(samples, rows, jnp.int32(len(rows)))
         return fit(key, model, weights, data, dataclasses.replace(plan.recipe, epochs=1))
 
-    def lower(lanes: Lanes) -> Any:
-        with in_use(lanes._replace(share=1.0)):
+    def lower(name: str) -> Any:
+        with in_use(lanes._replace(share=1.0, **_FORMS[name])):
             return jax.jit(jax.vmap(train, (None, None, 0))).lower(*arguments)
 
     arguments = (jax.jit(model.init)(key), samples, jax.random.split(key, width))
-    trials = {
-        name: functools.partial(lower, in_form(plan, name).placement.lanes)
-        for name in candidates(plan)
-    }
+    trials = {name: functools.partial(lower, name) for name in candidates(plan)}
     precision = (model.precision, jax.config.values["jax_default_matmul_precision"])
     subject = (placement.devices[0].device_kind, model.layers, model.shapes, precision, size, width)
-    return timing.fastest(repr(subject), trials, *arguments)
+    return Trial(repr(subject), trials, arguments)

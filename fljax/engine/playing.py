@@ -45,7 +45,7 @@ def lowered(runs: Sequence[tuple[Plan, Federation]], state: State) -> jax.stages
         program, given = _program_for(*runs[0], state, 1, slots)
         return program.lower(*placement.shapes(given))
     given = (Stack.of(runs), [state] * len(runs), np.int32(1), slots, np.ones(len(runs), bool))
-    return run_batch.lower(placement.for_a_batch(), *placement.shapes(given))  # type: ignore[attr-defined]
+    return run_batch.lower(placement.for_a_batch(), *placement.shapes(given))
 
 
 class Rounds:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -27,7 +27,7 @@ from fljax.engine.evaluation import Scores, score
 from fljax.engine.experiment import Experiment, source_of, write_value
 from fljax.engine.federation import Federation, Split, with_population
 from fljax.engine.plan import Plan
-from fljax.engine.playing import Batch, Played, Rounds, lowered
+from fljax.engine.playing import Played, Rounds, lowered
 from fljax.engine.programs import Snapshot
 from fljax.engine.randomness import Purpose, key_for
 from fljax.engine.state import State, initial_state
@@ -35,7 +35,7 @@ from fljax.fingerprint import Fingerprint
 from fljax.models import Model, Weights
 from fljax.runtime import hosts
 from fljax.runtime.options import Options
-from fljax.runtime.placement import Placement
+from fljax.runtime.placement import Placement, narrowest
 from fljax.values import Count, conform, require
 
 Metrics = dict[str, Any]
@@ -221,7 +221,9 @@ class Simulation:
     @in_float32
     def lower(self, *others: "Simulation") -> jax.stages.Lowered:
         """The program of a dispatch, alone or batched with these. Its devices need not be there."""
-        plan = dataclasses.replace(self.plan, placement=_narrowest([self, *others]))
+        plan = dataclasses.replace(
+            self.plan, placement=narrowest(x.plan.placement for x in (self, *others))
+        )
         placement = forms.in_form(plan, self.convolutions).placement
         runs = [
             (dataclasses.replace(x.plan, placement=placement), x._federation)
@@ -282,7 +284,7 @@ class Simulation:
         if names and (self.options.deterministic or hosts.are_several()):
             self.convolutions = forms.FIXED
         elif self.convolutions not in names:
-            self.convolutions = forms.fastest(plan, runs) if names else None
+            self.convolutions = forms.trial(plan, runs).fastest() if names else None
         return forms.in_form(plan, self.convolutions)
 
     def _fitted(self, plan: Plan) -> Placement:
@@ -363,42 +365,6 @@ class Simulation:
     @in_float32
     def _place(self, tree: Any) -> Any:
         return self.plan.placement.put(tree)
-
-
-def _narrowest(simulations: Sequence[Simulation]) -> Placement:
-    """A batch waits for the largest client of any run, so it needs the fewest lanes of them."""
-    return min((x.plan.placement for x in simulations), key=lambda x: x.lanes or ())
-
-
-class Together:
-    """Simulations of one `shape`, whose rounds are one program over one copy of the data."""
-
-    @in_float32
-    def __init__(self, simulations: Sequence[Simulation]) -> None:
-        self._simulations, first = simulations, simulations[0]
-        placement = _narrowest(simulations)
-        for each in simulations:
-            each.plan = dataclasses.replace(each.plan, placement=placement)
-        for other in simulations[1:]:
-            own = other._place(dataclasses.replace(other._federation, store=Samples(None, None)))
-            other.federation = dataclasses.replace(own, store=first.federation.store)
-            other._test = first._test
-
-    @functools.cached_property
-    def _batch(self) -> Batch:
-        simulations, first = self._simulations, self._simulations[0]
-        first.convolutions = next((x.convolutions for x in simulations if x.convolutions), None)
-        first._in_form(first.plan, len(simulations))
-        for other in simulations:
-            other.convolutions = first.convolutions
-        return Batch([(x._in_form(x.plan), x.federation) for x in simulations], first._is_due)
-
-    @in_float32
-    def steps(self, states: dict[int, State], most: int) -> dict[int, tuple[State, list[Metrics]]]:
-        """`Simulation.steps` for those that have not ended, by their places. It donates nothing."""
-        with self._simulations[0]._as_it_is_now():
-            played = self._batch.play(states, most)
-        return {run: self._simulations[run]._evaluated(*own) for run, own in played.items()}
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -48,7 +48,7 @@ def read(model: Model, theirs: Arrays, *, is_ordered: bool) -> dict[str, np.ndar
     ours, rows, arrays = _layers(model), _row_orders(model), {}
     for layer, name in _match(model, theirs, is_ordered).items():
         for key, entry in ours[layer].items():
-            array = theirs[_joined(name, key)].transpose(np.argsort(entry.axes))
+            array = theirs[_joined(name, key)].transpose(np.argsort(entry.axes).tolist())
             arrays[entry.name] = array[rows[entry.name]] if entry.name in rows else array
     return arrays
 

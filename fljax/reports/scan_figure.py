@@ -59,5 +59,11 @@ def _matrix(axes: Axes, distances: np.ndarray) -> None:
             size = distances[source, target]
             text, dark = f"{size:.0f}" if size < np.inf else "×", size < 0.55 * top
             axes.text(
-                target, source, text, ha="center", va="center", size=8, c="w" if dark else "k"
+                int(target),
+                int(source),
+                text,
+                ha="center",
+                va="center",
+                size=8,
+                c="w" if dark else "k",
             )

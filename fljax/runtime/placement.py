@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -199,6 +199,11 @@ class Placement:
             on_device, mesh=self.mesh, in_specs=(whole, divided), out_specs=divided, check_vma=False
         )
         return padded(functools.partial(mapped, shared), rows, multiple=len(self.devices))
+
+
+def narrowest(placements: Iterable[Placement]) -> Placement:
+    """A batch of runs waits for the largest client of any, so it needs the fewest lanes of them."""
+    return min(placements, key=lambda x: x.lanes or ())
 
 
 def _run_range(

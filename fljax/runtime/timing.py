@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -14,24 +14,32 @@ from fljax.fingerprint import digest
 _REPEATS = 3
 
 
-def fastest(subject: str, candidates: Mapping[str, Callable[[], Any]], *arguments: Any) -> str:
-    """The name of the candidate that runs fastest on these arguments. The cache remembers it.
+class Trial(NamedTuple):
+    """Programs that compute the same."""
 
-    Args:
-        subject: All that the answer depends on, with the device.
-        candidates: Each lowers its program.
-    """
-    file = cache.folder() / f"fastest-{digest(f'{subject} {jax.__version__} {list(candidates)}')}"
-    with contextlib.suppress(OSError, ValueError):  # A missing or damaged entry only costs time.
-        if (name := file.read_text()) in candidates:
-            return name
-    with ThreadPoolExecutor() as pool:
-        compiling = {name: pool.submit(lower().compile) for name, lower in candidates.items()}
-    name = min(candidates, key=lambda name: _seconds(compiling[name].result, arguments))
-    with contextlib.suppress(OSError):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(name)
-    return name
+    subject: str  # All that their times depend on, with the device.
+    candidates: Mapping[str, Callable[[], Any]]  # Each lowers its program.
+    arguments: tuple[Any, ...] = ()
+
+    def seconds(self) -> dict[str, float]:
+        """Of each candidate."""
+        with ThreadPoolExecutor() as pool:
+            compiling = {name: pool.submit(x().compile) for name, x in self.candidates.items()}
+        return {name: _seconds(x.result, self.arguments) for name, x in compiling.items()}
+
+    def fastest(self) -> str:
+        """Its name. The cache remembers it."""
+        subject = f"{self.subject} {jax.__version__} {list(self.candidates)}"
+        file = cache.folder() / f"fastest-{digest(subject)}"
+        with contextlib.suppress(OSError, ValueError):  # A lost or damaged entry only costs time.
+            if (name := file.read_text()) in self.candidates:
+                return name
+        seconds = self.seconds()
+        name = min(seconds, key=seconds.__getitem__)
+        with contextlib.suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(name)
+        return name
 
 
 def _seconds(compiled: Callable[[], Any], arguments: Any) -> float:

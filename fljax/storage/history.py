@@ -53,7 +53,8 @@ class History:
         """A row for each sampled client and round."""
         columns = {name: self._of_clients(name) for name in self._client_columns}
         rounds = np.indices(columns["client"].shape, np.int32)[0] + 1
-        table = pd.DataFrame({k: x.ravel() for k, x in {"round": rounds, **columns}.items()})
+        named: dict[str, Any] = {"round": rounds, **columns}
+        table = pd.DataFrame({name: column.ravel() for name, column in named.items()})
         return table.astype(dict.fromkeys({"attacker", "accepted", "dropped"} & set(table), int))
 
     @property

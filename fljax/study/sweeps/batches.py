@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from fljax.engine.simulation import Together
+from fljax.engine.together import Together
 from fljax.study import interruption
 from fljax.study.progress import Progress
 from fljax.study.save_timer import SaveTimer
@@ -27,7 +27,8 @@ def batches_of(jobs: Sequence[Job], most: int | None) -> list[list[Job]]:
 
 def train_together(runs: Sequence[Run], pretrained: Sequence[Path | None], *, shown: bool) -> None:
     """`Run.to_end` for each. One that ends early is saved at once, and the others go on."""
-    together, timer, live = Together([run.simulation for run in runs]), SaveTimer(), {}
+    together, timer = Together([run.simulation for run in runs]), SaveTimer()
+    live: dict[int, Run] = {}
     with ExitStack() as stack:
 
         def end_if_done(place: int) -> None:
