@@ -16,7 +16,7 @@ from benchmarks import machine
 from fljax.kernels.layout import on_cpu
 from fljax.models import Model
 
-PEER = flags.DEFINE_string("peer", None, "A Python that has PyTorch and NumPy.", required=True)
+PEER = flags.DEFINE_string("peer", None, "A Python that has PyTorch and NumPy.")
 REPEATS = flags.DEFINE_integer("repeats", 3, "Times that the two sides alternate.", lower_bound=1)
 LAYOUTS = ("contiguous", "channels_last")
 
@@ -64,6 +64,8 @@ def _layers_in_order(model: Model) -> list[str]:
 
 @contextlib.contextmanager
 def start_peer(module: str = "torch_peer") -> Iterator[Peer]:
+    if not PEER.value:
+        raise SystemExit("Name a Python that has PyTorch with --peer.")
     command = [str(PEER.value), "-m", f"benchmarks.{module}"]
     with (
         tempfile.TemporaryDirectory() as folder,

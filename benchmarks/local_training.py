@@ -30,6 +30,7 @@ ROUNDS = flags.DEFINE_integer(
 def main(_: Sequence[str]) -> None:
     given = (DATA, MODEL, PARTITION, CLIENTS, PER_ROUND, BATCH_SIZE, ROUNDS, EVAL_EVERY)
     settings: dict[str, Any] = {flag.name: flag.value for flag in given}
+    settings["normalize"] = False  # As the peer reads the data.
     experiment = fljax.Experiment(**settings)
     command = [sys.executable, "-m", "fljax", "run", *(f"--{k}={v}" for k, v in settings.items())]
     seconds, overheads = defaultdict(list), []

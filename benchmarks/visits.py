@@ -56,12 +56,10 @@ class Timing(NamedTuple):
     theirs: float  # Scaled up to all the steps.
 
 
-def time_rounds(
-    peer: common.Peer, trained: fljax.Result, clients: int, peer_share: float, budget: float = 1.0
-) -> Iterator[Timing]:
-    """A round of first visits and then one of second visits, with Fashion-MNIST's constants."""
+def counting(trained: fljax.Result, clients: int, budget: float) -> fljax.Simulation:
+    """FLIP with Fashion-MNIST's constants, whose clients note what `tasks_of` returns."""
     # Without an attack, the attackers are honest clients that are drawn in every round.
-    simulation = fljax.Simulation(
+    return fljax.Simulation(
         dataclasses.replace(
             trained.simulation.experiment,
             init_from=trained,
@@ -72,13 +70,25 @@ def time_rounds(
         ),
         rounds_per_dispatch=1,
     )
+
+
+def tasks_of(state: Any, metrics: Any) -> np.ndarray:
+    """The images and the steps of each inversion in that round, `[clients, batches, 2]`."""
+    return np.asarray(state.clients[1])[metrics["clients"]["client"]]
+
+
+def time_rounds(
+    peer: common.Peer, trained: fljax.Result, clients: int, peer_share: float, budget: float = 1.0
+) -> Iterator[Timing]:
+    """A round of first visits and then one of second visits."""
+    simulation = counting(trained, clients, budget)
     state, model = simulation.init(), simulation.plan.model
     start = NeuralCleanse().start(jax.random.key(0), 1, model.input_shape)
     images = as_inputs(simulation.dataset.test.inputs[:128])
     for _ in range(2):
         peer.load(model, state.params, images=images, masks=start.mask, patterns=start.pattern)
         state, metrics = simulation.step(state)
-        tasks = np.asarray(state.clients[1])[metrics["clients"]["client"]].reshape(-1, 2)
+        tasks = tasks_of(state, metrics).reshape(-1, 2)
         tasks = tasks[tasks.all(axis=1)]
         layout = min(
             common.LAYOUTS, key=lambda name: _peer_seconds(peer, name, tasks, peer_share / 5)

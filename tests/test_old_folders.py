@@ -13,6 +13,8 @@ from helpers import content, flat
 
 import fljax
 from fljax.cli.main import main
+from fljax.models import Model
+from fljax.storage import migration
 
 FOLDERS = Path(__file__).parent / "folders"
 CHANGED = {
@@ -107,3 +109,8 @@ def test_a_sweep_trains_only_the_method_that_was_fixed(copy, capsys):
     assert "2 runs: 1 to train" in said and "fltrust gives other results" in said
     (aside,) = (folder / "set_aside").iterdir()
     assert new[0] == old[0] and new[1] > old[1] == fljax.load(aside).summary["accuracy"]
+
+
+def test_a_resnet18_of_format_1_has_the_width_that_it_had():
+    model = migration.settings({"model": "resnet18(num_classes=10, norm='batch')"})["model"]
+    assert model == Model.resolve("resnet18(width=32)", (32, 32, 3), 10).spell()

@@ -12,14 +12,18 @@ import jax
 from absl import app, flags, logging
 
 import fljax
+from benchmarks import visits
 from benchmarks.compiled import rounds
+from benchmarks.populations import uneven_clients
 from experiments.fitness import checks
 from fljax.engine import forms
+from fljax.inversion import inverter
 
-CASES = flags.DEFINE_multi_enum("case", [*rounds.CASES, "methods"], [*rounds.CASES, "methods"], "")
+_ALL = [*rounds.CASES, "methods"]
+CASES = flags.DEFINE_multi_enum("case", _ALL, _ALL, "What to compile; give it once for each.")
 CARDS = flags.DEFINE_multi_integer("cards", [1, 8], "How many.", lower_bound=1, upper_bound=8)
 FORMS = flags.DEFINE_multi_string("form", [], "Of convolutions. Default: all that a card times.")
-_LEAST_USEFUL, _MOST_WAITS = 0.8, 1 / 8
+_LEAST_USEFUL, _LEAST_OWN_IMAGES, _MOST_WAITS = 0.8, 0.5, 1 / 8
 _COLUMNS = "{:<9}{:>6} {:<9}{:>6}{:>8}{:>11}{:>7}{:>8}{:>9}{:>10}{:>10}"
 
 
@@ -63,6 +67,19 @@ def _methods(cards: int) -> Iterator[str]:
         jax.clear_caches()
 
 
+def _inverter() -> Iterator[str]:
+    """Counts the images of FLIP's second visits, which a CPU runs at a reduced budget."""
+    clean = uneven_clients("logistic", 10, 600, rounds=5)
+    simulation = visits.counting(fljax.run(clean, progress=False), 10, budget=0.05)
+    tasks = visits.tasks_of(*simulation.step(simulation.step(simulation.init())[0]))
+    images, steps, block = tasks[..., 0], tasks[..., 1], inverter.RAGGED_ACCELERATOR_BLOCK
+    own, computed = (images * steps).sum(), -(-images // block) * block * steps
+    share, of_all = own / computed.sum(), own / (len(tasks) * computed.max(axis=0).sum())
+    print(f"FLIP's goals hold {share:.0%} of the images of busy lanes, and {of_all:.0%} of all.")
+    if share < _LEAST_OWN_IMAGES:
+        yield "the inverter computes too many other images"
+
+
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     jax.config.update("jax_platforms", "cpu")
@@ -73,6 +90,7 @@ def main(_: Sequence[str]) -> None:
     for name, cards in itertools.product(CASES.value, CARDS.value):
         with rounds.on_cards(cards):
             missed += _methods(cards) if name == "methods" else _round(name, cards)
+    missed += _inverter() if "flip" in CASES.value else []
     if missed:
         raise SystemExit(f"Missed: {'; '.join(missed)}.")
 

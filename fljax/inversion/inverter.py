@@ -27,7 +27,7 @@ _KAPPA = 2 - 1e-7  # Keeps artanh finite at 0 and 1.
 _COST_UP, _COST_DOWN = 1.5, 1.5**1.5
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 112, 2048
 _RAGGED_BLOCKS = (32, 24, 16, 8)
-_RAGGED_ACCELERATOR_BLOCK = 32
+RAGGED_ACCELERATOR_BLOCK = 32
 
 
 class Search(NamedTuple):
@@ -210,7 +210,7 @@ class Inverter:
     def _block_sizes(self, most: int) -> tuple[int, ...]:
         """Multiples of the vector width that fit the cache and leave little padding, falling."""
         if not on_cpu():
-            return (min(most, _RAGGED_ACCELERATOR_BLOCK if self.ragged else _ACCELERATOR_BLOCK),)
+            return (min(most, RAGGED_ACCELERATOR_BLOCK if self.ragged else _ACCELERATOR_BLOCK),)
         if self.ragged:
             return _RAGGED_BLOCKS
         sizes = range(16, _CPU_BLOCK + 1, 16)

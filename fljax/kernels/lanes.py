@@ -60,7 +60,7 @@ def loop[Carry](count: Any, body: Callable[[jax.Array, Carry], Carry], carry: Ca
     def step(constants: list[Any], index: jax.Array, leaves: Any) -> Any:
         return list(map(jnp.asarray, jax.core.eval_jaxpr(program.jaxpr, constants, index, *leaves)))
 
-    given = (jnp.maximum(count, 0).astype(int), program.consts, jax.tree.leaves(carry))
+    given = (jnp.maximum(count, 0).astype(int), list(program.consts), jax.tree.leaves(carry))
     alone = _shared_loop(step, lanes, [np.zeros(1, int)] * len(program.consts))
     leaves = alone(*jax.tree.map(lambda x: jnp.asarray(x)[None], given))
     return jax.tree.unflatten(jax.tree.structure(carry), take(leaves, 0))
@@ -77,15 +77,15 @@ def _shared_loop(step: _Step, lanes: Lanes, owners: list[np.ndarray]) -> Any:
     @run.def_vmap
     def widen(size: int, batched: Any, counts: jax.Array, constants: Any, carry: Any) -> Any:
         def joined(x: jax.Array, is_batched: bool) -> jax.Array:
-            return jax.lax.collapse(
-                x if is_batched else jnp.broadcast_to(x, (size, *x.shape)), 0, 2
-            )
+            whole = x if is_batched else jnp.broadcast_to(x, (size, *x.shape))
+            return jax.lax.collapse(whole, 0, 2)
 
-        given = list(zip(constants, batched[1], owners, strict=True))
-        rows = [
-            (np.arange(size)[:, None] * b * (own.max() + 1) + own).ravel() for _, b, own in given
-        ]
-        constants = [joined(x, True) if b else x for x, b, _ in given]
+        def repeated(own: np.ndarray, is_batched: bool) -> np.ndarray:
+            stride = own.max() + 1 if is_batched else 0
+            return (stride * np.arange(size)[:, None] + own).ravel()
+
+        rows = jax.tree.map(repeated, owners, batched[1])
+        constants = jax.tree.map(lambda x, b: joined(x, b) if b else x, constants, batched[1])
         counts, carry = joined(counts, batched[0]), jax.tree.map(joined, carry, batched[2])
         leaves = _shared_loop(step, lanes, rows)(counts, constants, carry)
         return [x.reshape(size, len(x) // size, *x.shape[1:]) for x in leaves], [True] * len(leaves)
