@@ -13,7 +13,7 @@ from fljax import data  # noqa: E402
 from fljax.kernels.layout import for_any_device  # noqa: E402
 from fljax.runtime import devices  # noqa: E402
 
-collect_ignore = ["nnx_models.py", "torch_side.py"]  # They import what may be missing.
+collect_ignore = ["torch_side.py"]  # It runs in the environment of PyTorch.
 
 
 def pytest_runtest_setup(item):

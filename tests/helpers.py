@@ -4,7 +4,6 @@ import struct
 import jax
 import numpy as np
 import psutil
-import pytest
 from jax.flatten_util import ravel_pytree
 
 import fljax
@@ -106,8 +105,3 @@ def assert_trained(before, after, metrics):
     assert not metrics["diverged"] and np.isfinite(roster["norm"]).all()
     assert roster["accepted"].any() and np.isfinite(flat(after.weights)).all()
     assert (flat(after.params) != flat(before.params)).any()
-
-
-def nnx_models():
-    """NNX does not load with every version of JAX."""
-    return pytest.importorskip("nnx_models", exc_type=ImportError)

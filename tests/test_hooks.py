@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import nnx_models
 import numpy as np
 import optax
 import pytest
 import tutorial
-from helpers import abstract_state, assert_trained, first_round, flat, nnx_models, run
+from helpers import abstract_state, assert_trained, first_round, flat, run
 from jax.flatten_util import ravel_pytree
 
 import fljax
@@ -16,7 +17,7 @@ from fljax.training import fit
 
 
 def model_named(name):
-    return nnx_models().Net if name == "nnx" else name
+    return nnx_models.Net if name == "nnx" else name
 
 
 @pytest.mark.slow

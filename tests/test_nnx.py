@@ -1,9 +1,11 @@
 """Modules of NNX, against NNX's own way of running them."""
 
 import jax
+import nnx_models
 import numpy as np
 import pytest
-from helpers import flat, nnx_models, run
+from flax import nnx
+from helpers import flat, run
 
 import fljax
 from fljax.models import Model
@@ -14,16 +16,11 @@ KEY = jax.random.key(0)
 
 
 @pytest.fixture(scope="module")
-def nnx():
-    return nnx_models().nnx
+def net():
+    return nnx.jit(lambda: nnx_models.Net(10, 0.0, rngs=nnx.Rngs(1)))()
 
 
-@pytest.fixture(scope="module")
-def net(nnx):
-    return nnx.jit(lambda: nnx_models().Net(10, 0.0, rngs=nnx.Rngs(1)))()
-
-
-def test_training_ignores_padding_and_agrees_with_the_module(nnx, net):
+def test_training_ignores_padding_and_agrees_with_the_module(net):
     model = Model.resolve(net, (28, 28, 1), 10)
     weights, own = model.init(KEY), nnx.clone(net)
     logits, buffers = jax.jit(model.training_logits)(KEY, weights, X, np.arange(6) < 4)
@@ -36,7 +33,7 @@ def test_training_ignores_padding_and_agrees_with_the_module(nnx, net):
     assert len(model.last_layer) == 160 and (net.norm.var[...] == 1).all()
 
 
-def test_dropout_follows_the_key_and_convolutions_take_the_fast_path(nnx):
+def test_dropout_follows_the_key_and_convolutions_take_the_fast_path():
     model = Model.resolve("nnx_models.Net(rate=0.5)", (28, 28, 1), 10)
     assert model.spell() == "nnx_models.Net(num_classes=10, rate=0.5)"
     weights, train = jax.jit(model.init)(KEY), jax.jit(model.training_logits)
@@ -48,7 +45,7 @@ def test_dropout_follows_the_key_and_convolutions_take_the_fast_path(nnx):
     assert "stablehlo.convolution" not in train.lower(KEY, weights, X, np.ones(6, bool)).as_text()
 
 
-def test_an_object_brings_its_weights_into_the_identity(tiny, nnx, net):
+def test_an_object_brings_its_weights_into_the_identity(tiny, net):
     other = nnx.clone(net)
     same = identify(fljax.Simulation(tiny(model=other)))
     other.dense[1].bias[...] += 1
@@ -57,7 +54,7 @@ def test_an_object_brings_its_weights_into_the_identity(tiny, nnx, net):
 
 
 @pytest.mark.slow
-def test_a_run_learns_resumes_and_loads(tiny, nnx, net, digits, tmp_path):
+def test_a_run_learns_resumes_and_loads(tiny, net, digits, tmp_path):
     fields = {"model": "nnx_models.Net", "init_from": nnx.state(net), "frozen": ["conv"]}
     run(tiny(rounds=6, partition="iid", **fields), out=tmp_path)
     result = run(tiny(rounds=12, partition="iid", **fields), out=tmp_path)

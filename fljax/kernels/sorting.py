@@ -14,9 +14,9 @@ import numpy as np
 from fljax.kernels.layout import unfused
 from fljax.kernels.matrix import Matrix, matmul
 
-# Up to this many rows, XLA fuses a whole network into one pass. Beyond, it stops vectorising
-# (jax 0.10) or exceeds its 128 operands of a fusion (0.12), and then compiles for a minute.
-_LARGEST_FUSED = 104 if jax.__version_info__ < (0, 11) else 64
+# Up to this many rows, XLA fuses a whole network into one pass. Beyond, it exceeds its 128
+# operands of a fusion, and then compiles for a minute.
+_LARGEST_FUSED = 64
 _LOOP_CELLS = 2**16
 _SIGN, _LAST = np.uint32(2**31), np.uint32(2**32 - 1)
 
