@@ -36,13 +36,10 @@ def test_the_demo_shows_the_difference(tmp_path):
 
 def test_all_targets_in_the_standard_setting(tmp_path, full_mnist):
     flags = ["--preset=standard", f"--data={full_mnist}", "--attack=dba(target=5, row=23, col=2)"]
-    flags += ["--eval_every=5"]
-    for defense in ("none", "all_targets"):
-        out = f"--out={tmp_path / defense}"
-        call(sys.executable, "-m", "fljax", "run", *flags, f"--defense={defense}", out)
-    assert_defended(
-        summary(tmp_path / "none"), summary(tmp_path / "all_targets"), left=0.01, cost=0.005
-    )
+    flags += ["--eval_every=5", "--defense=none", "--defense=all_targets"]
+    call(sys.executable, "-m", "fljax", "sweep", *flags, f"--out={tmp_path}")
+    runs = pd.read_csv(tmp_path / "runs.csv").set_index("defense")
+    assert_defended(runs.loc["none"], runs.loc["all_targets"], left=0.01, cost=0.005)
 
 
 def test_the_defaults_learn(tmp_path):

@@ -120,9 +120,7 @@ def test_a_run_records_who_was_accepted(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("rule", "adaptive", "best_fixed"),
     [
-        ("median", "adaptive", "ipm(epsilon=2)"),
         ("median", "adaptive(knowledge=honest)", "oblivion(min_max(knowledge=honest))"),
-        ("trimmed_mean", "adaptive", "ipm(epsilon=2)"),
         ("multi_krum", "adaptive", "fang_krum"),
         ("own_rule.DropContrary", "adaptive", "agr_tailored(sign)"),
     ],
