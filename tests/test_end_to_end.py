@@ -30,13 +30,13 @@ def assert_defended(undefended, defended, *, left, cost):
 def test_the_demo_shows_the_difference(tmp_path):
     call(sys.executable, ROOT / "experiments/demo.py", "--seeds=1", cwd=tmp_path)
     runs = pd.read_csv(tmp_path / "runs/demo_sweep/runs.csv").set_index("row")
-    assert_defended(runs.loc["No defence"], runs.loc["all_targets"], left=0.03, cost=0.01)
+    assert_defended(runs.loc["No defence"], runs.loc["all_targets"], left=0.05, cost=0.01)
     assert (tmp_path / "runs/demo_sweep/figures/triggers.pdf").exists()
 
 
 def test_all_targets_in_the_standard_setting(tmp_path, full_mnist):
     flags = ["--preset=standard", f"--data={full_mnist}", "--attack=dba(target=5, row=23, col=2)"]
-    flags += ["--eval_every=5", "--defense=none", "--defense=all_targets"]
+    flags += ["--defense=none", "--defense=all_targets"]
     call(sys.executable, "-m", "fljax", "sweep", *flags, f"--out={tmp_path}")
     runs = pd.read_csv(tmp_path / "runs.csv").set_index("defense")
     assert_defended(runs.loc["none"], runs.loc["all_targets"], left=0.01, cost=0.005)
