@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from fljax.data import Samples
 from fljax.engine.plan import Plan
+from fljax.engine.workload import clients_of_a_device
 from fljax.kernels.lanes import in_use
 from fljax.models import Weights
 from fljax.runtime.timing import Trial
@@ -45,8 +46,7 @@ def trial(plan: Plan, runs: int) -> Trial:
     placement, model, size = plan.placement, plan.model, plan.recipe.batch_size
     lanes = placement.lanes
     assert lanes is not None
-    share = -(-plan.setup.clients_per_round // len(placement.devices))
-    width = lanes.width(runs * min(share, placement.chunk_size))
+    width = lanes.width(runs * min(clients_of_a_device(plan), placement.chunk_size))
     rows = jnp.arange(lanes.block * size) % size
     key, shape = jax.random.key(0), (size, *model.input_shape)
     samples = Samples(jax.random.uniform(key, shape), jnp.arange(size) % model.num_classes)

@@ -61,7 +61,7 @@ class Rounds:
     def play(self, state: State, most: int) -> tuple[State, list[Played]]:
         """Runs at least one round and at most `most`, in the memory of `state`."""
         placement, done = self._plan.placement, int(jax.block_until_ready(state).round)
-        slots, room = snapshot_slots(placement, self._is_due, [done])
+        slots, room = _snapshot_slots(placement, self._is_due, [done])
         (state, records, *kept), seconds = self._dispatcher.run((state, slots), min(most, room))
         records = _on_the_host(records)
         if not kept:
@@ -86,10 +86,8 @@ class Batch:
         """As `Rounds.play`, for the runs that have not ended, by their places in the batch."""
         # A run that has ended keeps its place, so that the program stays. It plays another's state.
         everyone = [states.get(run, next(iter(states.values()))) for run in range(self._count)]
-        done = dict(
-            zip(states, map(int, jax.device_get([x.round for x in states.values()])), strict=True)
-        )
-        slots, room = snapshot_slots(self._placement, self._is_due, list(done.values()))
+        done = {run: int(state.round) for run, state in states.items()}
+        slots, room = _snapshot_slots(self._placement, self._is_due, list(done.values()))
         given = (everyone, slots, np.isin(np.arange(self._count), list(states)))
         (after, records, snapshots), seconds = self._dispatcher.run(given, min(most, room))
         first = next(iter(states))
@@ -103,7 +101,7 @@ class Batch:
         }
 
 
-def snapshot_slots(placement: Placement, is_due: IsDue, done: Sequence[int]) -> tuple[Any, int]:
+def _snapshot_slots(placement: Placement, is_due: IsDue, done: Sequence[int]) -> tuple[Any, int]:
     """For runs that have done so many rounds: `run_rounds`'s slots, and the rounds they hold."""
     ahead = range(1, placement.rounds_at_once + 1)
     due = np.array([any(is_due(number + step) for number in done) for step in ahead])

@@ -18,7 +18,7 @@ _COPIES_OF_UPDATES = 3  # As trained, by columns, and in sampled order.
 def measure(plan: Plan, dataset: Dataset, sizes: np.ndarray, eval_every: int) -> Workload:
     batch_size, batches = plan.recipe.batch_size, plan.recipe.batches(sizes[sizes > 0])
     return Workload(
-        clients=_share(plan),
+        clients=clients_of_a_device(plan),
         batch_size=batch_size,
         mean_samples=len(dataset.train.labels) // plan.setup.num_clients,
         unevenness=float(batches.max() / batches.mean()),
@@ -37,8 +37,8 @@ def _resident(plan: Plan, dataset: Dataset) -> dict[str, int]:
     own += _bytes(jax.eval_shape(plan.algorithm.init_client, plan.model.shapes.params))
     states = setup.num_clients * own + _bytes(jax.eval_shape(lambda: plan.aggregator.init(setup)))
     # A round takes out the state of each of its clients, and makes a new one beside it.
-    states += 2 * _share(plan) * own
-    rows = _COPIES_OF_UPDATES * (1 if plan.streams else _share(plan))
+    states += 2 * clients_of_a_device(plan) * own
+    rows = _COPIES_OF_UPDATES * (1 if plan.streams else clients_of_a_device(plan))
     rows += setup.clients_per_round * plan.keeps_updates
     fewer_rows = (
         "Lower clients_per_round, or add devices. fedavg and clipping at a fixed tau keep no "
@@ -51,7 +51,8 @@ def _resident(plan: Plan, dataset: Dataset) -> dict[str, int]:
     }
 
 
-def _share(plan: Plan) -> int:
+def clients_of_a_device(plan: Plan) -> int:
+    """In a round."""
     return -(-plan.setup.clients_per_round // len(plan.placement.devices))
 
 
