@@ -98,6 +98,9 @@ class Experiment:
     )
     attack: Any = _setting("none", "What attackers do, such as dba(target=2).")
     attackers: Index | _Fraction = _setting(4, "A count of clients, or a share below 1.")
+    attacker_choice: Literal["random", "typical", "largest", "smallest"] | tuple[Index, ...] = (
+        _setting("random", "Who attacks: random; by size, typical, largest or smallest; or ids.")
+    )
     schedule: Any = _setting(
         None, "continuous, single_shot or random. Default: continuous for a count, else random."
     )
@@ -131,6 +134,13 @@ class Experiment:
             f"attackers={self.attackers} is more than clients={self.clients}. "
             "Lower the first or raise the second.",
         )
+        if isinstance(ids := self.attacker_choice, tuple):
+            require(
+                len(set(ids)) == len(ids) >= self.num_attackers
+                and max(ids, default=0) < self.clients,
+                f"attacker_choice={write_value(ids)} must name at least the {self.num_attackers} "
+                f"attackers, each once, by ids from 0 to {self.clients - 1}.",
+            )
 
     @property
     def num_attackers(self) -> int:

@@ -73,15 +73,14 @@ class Federation:
         )
         sizes = np.bincount(owners, minlength=clients)
 
-        holders = np.flatnonzero(sizes)
+        holders = np.count_nonzero(sizes)
         needed = max(experiment.clients_per_round, experiment.num_attackers)
         require(
-            len(holders) >= needed,
-            f"Only {len(holders)} of {clients} clients get data from {partition.spell()}, but "
+            holders >= needed,
+            f"Only {holders} of {clients} clients get data from {partition.spell()}, but "
             f"clients_per_round and attackers need {needed}. Lower those, or divide more evenly.",
         )
-        rng = generator_for(seed, Purpose.ATTACKERS)
-        attackers = rng.permutation(holders)[: experiment.num_attackers]
+        attackers = _attackers(experiment, sizes)
         ranks = np.full(clients, -1)
         ranks[attackers] = np.arange(len(attackers))
 
@@ -120,3 +119,21 @@ class Federation:
         size = self.sizes[client]
         places = self.starts[client] + jnp.minimum(jnp.arange(self.capacity), size - 1)
         return ClientData(self.store, self.rows[places], size, augment)
+
+
+def _attackers(experiment: Experiment, sizes: np.ndarray) -> np.ndarray:
+    """Their ids, by rank. Among clients of equal size the choice is random."""
+    choice, count = experiment.attacker_choice, experiment.num_attackers
+    if isinstance(choice, tuple):
+        empty = [client for client in choice[:count] if not sizes[client]]
+        require(not empty, f"attacker_choice names clients that hold no data: {empty}.")
+        return np.array(choice[:count], int)
+    drawn = generator_for(experiment.seed, Purpose.ATTACKERS).permutation(np.flatnonzero(sizes))
+    held = sizes[drawn]
+    by = {
+        "random": 0 * held,
+        "typical": abs(held - held.mean()),
+        "largest": -held,
+        "smallest": held,
+    }
+    return drawn[np.argsort(by[choice], kind="stable")[:count]]

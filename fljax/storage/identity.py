@@ -24,6 +24,7 @@ Identity = Mapping[str, str]
 
 TRACER = "traced with"  # It explains a difference, and never makes one.
 OPAQUE, UNKNOWN = "opaque ", "unknown"  # How a `program` starts that cannot be compared.
+_IMPLIED = {"sampling": "fixed", "attacker_choice": "random"}  # In folders that lack the field.
 
 
 def identify(simulation: Simulation) -> dict[str, str]:
@@ -32,8 +33,7 @@ def identify(simulation: Simulation) -> dict[str, str]:
     del identity["rounds"]
     identity["data"] = identify_data(simulation.loaded)
     identity = without_reading(identity)
-    if simulation.experiment.sampling == "fixed":  # As in the folders that have no such field.
-        del identity["sampling"]
+    identity = {name: text for name, text in identity.items() if _IMPLIED.get(name) != text}
     if simulation.first_weights:
         leaves = (jax.device_get(x).tobytes() for x in jax.tree.leaves(simulation.first_weights))
         identity["init_from"] = f"content {_hash(b'|'.join(leaves))[:16]}"

@@ -20,7 +20,7 @@ from fljax.values import SettingError
 # Pre-training depends on every other setting.
 _AFTERWARDS = (
     *("attack", "attackers", "schedule", "aggregator", "defense", "server_optimizer", "server_lr"),
-    *("threshold", "extra_thresholds", "eval_every", "algorithm"),
+    *("threshold", "extra_thresholds", "eval_every", "algorithm", "attacker_choice"),
 )
 
 
