@@ -1,5 +1,6 @@
 """The entry point. JAX is imported only once the flags are known to be good."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -58,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     commands = {f.__name__[1:]: f for f in (_run, _sweep, _report, _scan, _export, _data, _list)}
     name, *rest = arguments
     gc.set_threshold(50_000)  # Imports, tracing and drawing make many objects, and little garbage.
+    atexit.register(gc.freeze)  # Else Python searches them all for garbage as it ends.
     warnings.formatwarning = lambda message, *_, **__: f"fljax: warning: {message}\n"
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
@@ -116,12 +118,13 @@ def _run(arguments: Sequence[str]) -> None:
     experiment, options = flags.parse_run(arguments)
     from fljax.cli.data_summary import labels_of
     from fljax.reports.wording import verdict
+    from fljax.runtime.compilation_cache import keep_whole_programs
     from fljax.runtime.hosts import is_first
     from fljax.storage.folder import default_folder
     from fljax.storage.identity import identify
     from fljax.study.runner import run_simulation
 
-    fljax.keep_compiled_programs()
+    keep_whole_programs()
     with _connected(options):
         out = options.pop("out", None)
         simulation = fljax.Simulation(experiment, **options)
@@ -138,10 +141,11 @@ def _run(arguments: Sequence[str]) -> None:
 def _sweep(arguments: Sequence[str]) -> None:
     shared, options = flags.parse_sweep(arguments)
     from fljax.reports.report import describe, list_runs
+    from fljax.runtime.compilation_cache import keep_whole_programs
     from fljax.storage.identity import digest
     from fljax.study.sweeps.cluster import dask_executor
 
-    fljax.keep_compiled_programs()
+    keep_whole_programs()
     how = ("dry_run", "dask", "runs_at_once", *flags.PLACE)
     what = {k: v for k, v in options.items() if k not in how}
     out = options.setdefault("out", f"runs/sweep-{digest(repr((shared, what)))}")

@@ -35,7 +35,7 @@ from fljax.engine.randomness import Purpose, key_for
 from fljax.engine.state import State, initial_state, placed
 from fljax.fingerprint import Fingerprint
 from fljax.models import Model, Weights
-from fljax.runtime import hosts
+from fljax.runtime import hosts, stored_programs
 from fljax.runtime.options import Options
 from fljax.runtime.placement import Placement, narrowest
 from fljax.values import Count, conform, require
@@ -181,7 +181,7 @@ class Simulation:
             return
         clean = self.plan.pretraining()
         with self._as_it_is_now(*_IN_PRETRAINING):
-            state = initial_state(clean, self.federation, key, self._place(start.weights))
+            state = self._first_state(clean, key, start.weights)
         state = dataclasses.replace(state, round=self._place(np.int32(start.round)))
         rounds, done = Rounds(self._in_form(clean), self.federation), start.round
         while done < self.experiment.pretrain_rounds:
@@ -196,7 +196,7 @@ class Simulation:
         """The state before round 1, with this model."""
         key = self._draws()[0]
         with self._as_it_is_now():
-            return initial_state(self.plan, self.federation, key, self._place(weights))
+            return self._first_state(self.plan, key, weights)
 
     @in_float32
     def restore(self, arrays: archive.Arrays) -> State:
@@ -302,6 +302,9 @@ class Simulation:
         work = workload.measure(plan, self.dataset, self.client_sizes, self.experiment.eval_every)
         return self.options.fitted(plan.placement, work)
 
+    def _first_state(self, plan: Plan, key: jax.Array, weights: Weights) -> State:
+        return stored_programs.call(initial_state, plan, self.federation, key, self._place(weights))
+
     def _state_shapes(self) -> State:
         key, shapes = jax.eval_shape(jax.random.key, 0), self.plan.model.shapes
         with self._as_it_is_now():
@@ -329,7 +332,7 @@ class Simulation:
         backdoors = plan.attack.backdoors(snapshot.attack) if plan.attack.has_backdoor else []
         given = (snapshot.weights, backdoors, self._test, thresholds)
         with self._as_it_is_now("attack" if plan.attack.has_backdoor else "model"):
-            return score(plan.model, plan.placement, *given)
+            return stored_programs.call(score, plan.model, plan.placement, *given)
 
     def _named(self, scores: Scores | None) -> dict[str, float]:
         suffixes = ["", *(f"@{value}" for value in self.experiment.extra_thresholds)]
@@ -363,7 +366,9 @@ class Simulation:
 
     @in_float32
     def _draws(self) -> tuple[jax.Array, jax.Array, Weights]:
-        return self._place(_draw(self.plan.model, np.uint32(self.experiment.seed)))
+        given = self.plan.model, np.uint32(self.experiment.seed)
+        with self._as_it_is_now("model"):
+            return self._place(stored_programs.call(_draw, *given))
 
     @contextlib.contextmanager
     def _as_it_is_now(self, *names: str) -> Iterator[None]:
@@ -372,7 +377,12 @@ class Simulation:
         With no names that is all of them. The model always counts, as a static argument.
         """
         found = tuple(x for name, x in self.fingerprints.items() if name in names or not names)
-        with jax.enable_x64(False), fingerprint.version(found or None):
+        is_plain = not self.fingerprints and not self.plan.placement.is_eager
+        with (
+            jax.enable_x64(False),
+            fingerprint.version(found or None),
+            stored_programs.used(is_plain),
+        ):
             yield
 
     @in_float32

@@ -14,6 +14,8 @@ from fljax.defenses import Defense
 from fljax.engine.plan import Plan
 from fljax.engine.state import State
 from fljax.kernels.rows import take
+from fljax.models import Model
+from fljax.runtime import stored_programs
 
 GREY = 0.5  # Triggers are shown on it, so that dark pixels show too.
 _ROUNDING = 1e-5
@@ -28,16 +30,17 @@ def pictures(plan: Plan, state: State, example: np.ndarray) -> dict[str, np.ndar
     if example.ndim != 3:
         return {}
     backdoors, states = plan.attack.backdoors(state.attack), (state.defense, state.clients)
-    drawn = _draw(plan.model.num_classes, example, backdoors, plan.defense, states)
+    drawn = stored_programs.call(_draw, plan.model, example, backdoors, plan.defense, states)
     arrays, planted = jax.device_get(drawn)
     shown = (picture for picture in planted if picture.pop("change") > _ROUNDING)
     return arrays | next(shown, {})  # An attack may change only labels.
 
 
-@functools.partial(jax.jit, static_argnames="classes")
+@functools.partial(jax.jit, static_argnames="model")
 def _draw(
-    classes: int, example: Any, backdoors: list[tuple[Attack, Any]], defense: Defense, states: Any
+    model: Model, example: Any, backdoors: list[tuple[Attack, Any]], defense: Defense, states: Any
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    classes = model.num_classes
     grey, labels = jnp.full((1, *example.shape), GREY), jnp.arange(classes)
     arrays, planted = {}, []
     for (attack, state), ground in itertools.product(backdoors, (grey, as_inputs(example)[None])):

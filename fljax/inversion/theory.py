@@ -12,8 +12,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import special
 
 from fljax.values import require
 
@@ -27,7 +27,7 @@ class LossBounds(NamedTuple):
 
 def losses(inputs: ArrayLike, labels: ArrayLike, weights: ArrayLike) -> np.ndarray:
     """Each sample's cross-entropy."""
-    return special.logsumexp(_leads(inputs, labels, weights), axis=1)
+    return scipy.special.logsumexp(_leads(inputs, labels, weights), axis=1)
 
 
 def loss_bounds(inputs: ArrayLike, labels: ArrayLike, change: ArrayLike) -> LossBounds:
@@ -45,7 +45,7 @@ def convex_bound(
     inputs: ArrayLike, labels: ArrayLike, weights: ArrayLike, change: ArrayLike
 ) -> np.ndarray:
     """A lower bound by convexity. It is never below Theorem 1's, and it can be positive."""
-    probabilities = special.softmax(_leads(inputs, labels, weights), axis=1)
+    probabilities = scipy.special.softmax(_leads(inputs, labels, weights), axis=1)
     return (probabilities * _leads(inputs, labels, change)).sum(axis=1)
 
 
@@ -53,7 +53,7 @@ def hardening_step(
     stamped: ArrayLike, labels: ArrayLike, weights: ArrayLike, lr: float
 ) -> np.ndarray:
     """The `change` of one gradient step on the summed loss of stamped inputs with true labels."""
-    errors = special.softmax(_leads(stamped, labels, weights), axis=1)
+    errors = scipy.special.softmax(_leads(stamped, labels, weights), axis=1)
     errors[np.arange(len(errors)), np.asarray(labels)] -= 1
     return -lr * np.asarray(stamped, float).T @ errors
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy
 
 from fljax.reports import ablations
 from fljax.reports.sweep_runs import Run, Sweep
@@ -37,7 +37,7 @@ class Paired(NamedTuple):
         pairs = ((run.figure(name), theirs.get(run.seed)) for run in own)
         differences = [a - b for a, b in pairs if a is not None and b is not None]
         mean, count = _mean(differences), len(differences)
-        half = special.stdtrit(count - 1, 0.975) * _std(differences) / math.sqrt(count or 1)
+        half = scipy.special.stdtrit(count - 1, 0.975) * _std(differences) / math.sqrt(count or 1)
         return cls(mean, mean - half, mean + half, count)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fljax.runtime import hosts
+from fljax.runtime import hosts, stored_programs
 from fljax.runtime.placement import Placement
 
 _SECONDS_AT_ONCE = 2.0  # Progress, saving and Ctrl-C wait for a dispatch to end.
@@ -36,7 +36,7 @@ class Dispatcher:
         if self.placement.is_eager:  # As a compiled program would get them.
             arguments = jax.tree.map(jnp.asarray, arguments)
         with jax.disable_jit(self.placement.is_eager):
-            result = jax.block_until_ready(compiled(*arguments))
+            result = jax.block_until_ready(stored_programs.call(compiled, *arguments))
         seconds = time.perf_counter() - started
         self._pace = seconds / count
         return result, seconds
@@ -51,7 +51,7 @@ class Dispatcher:
         """Halves a chunk that fljax chose until the program fits, and else refuses it."""
         placement = self.placement
         compiled, arguments = self.call(placement, state, 1)
-        memory = compiled.lower(*arguments).compile().memory_analysis()
+        memory = stored_programs.compiled(compiled, *arguments).memory_analysis()
         needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes if memory else 0
         if placement.may_shrink and placement.chunk_size > 1 and not placement.holds(needed):
             self.placement = dataclasses.replace(placement, chunk_size=placement.chunk_size // 2)
