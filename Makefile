@@ -7,8 +7,8 @@ BIN := $(VENV)/bin
 PYTEST := MALLOC_TOP_PAD_=268435456 $(BIN)/pytest -n auto --maxprocesses=4
 UV := .tools/bin/uv
 
-.PHONY: install demo test test-slow lint lock reference benchmark benchmark-all benchmark-gpu \
-	benchmark-compiled
+.PHONY: install demo test test-slow lint lock reference docs benchmark benchmark-all \
+	benchmark-gpu benchmark-compiled
 
 # uv does nothing when the environment already matches the lock file. Unlike pip, it compiles no
 # bytecode unless asked, which costs seconds in each process that cannot write its own.
@@ -43,8 +43,14 @@ lock: $(UV)
 reference: install
 	$(BIN)/python docs/reference.py
 
+# A link to a missing page or heading fails the build.
+docs: install
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir=docs . site
+	cp site/README.html site/index.html
+
 benchmark: install .venv-torch/peers
 	$(BIN)/python -m benchmarks.local_training --peer=.venv-torch/bin/python
+	$(BIN)/python -m benchmarks.start
 	$(BIN)/python -m benchmarks.text --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.inversion --peer=.venv-torch/bin/python
 	$(BIN)/python -m benchmarks.rules --peer=.venv-torch/bin/python

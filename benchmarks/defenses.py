@@ -34,7 +34,7 @@ def main(_: Sequence[str]) -> None:
     for seed in range(SEEDS.value):
         plain, ours = mean_seconds(seed, ["none", "all_targets"], ROUNDS.value)
         print(f"Seed {seed}: none {plain:.3f} s, all_targets {ours:.3f} s, {ours / plain:.2f}×")
-    ours, flip = mean_seconds(0, ["all_targets", "flip"], 1)
+    ours, flip = mean_seconds(0, ["all_targets", "flip(goals=pairs)"], 1)
     print(f"Round 1: flip {flip:.1f} s, all_targets {ours:.3f} s, {ours / flip:.1%}")
     print(machine.describe())
 

@@ -63,7 +63,7 @@ def counting(trained: fljax.Result, clients: int, budget: float) -> fljax.Simula
         dataclasses.replace(
             trained.simulation.experiment,
             init_from=trained,
-            defense=_CountingFLIP(constants="fashion_mnist", budget=budget),
+            defense=_CountingFLIP(goals="pairs", constants="fashion_mnist", budget=budget),
             clients_per_round=clients,
             attackers=clients,
             server_lr=0.1,

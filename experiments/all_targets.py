@@ -31,7 +31,7 @@ _DEFENCES: dict[str, Fields] = {
     "No defence": {},
     "`all_targets`": {"defense": "all_targets"},
     "`lin`": {"defense": "lin"},
-    "`flip(budget=0.05)`": {"defense": "flip(budget=0.05)"},
+    "`flip`": {"defense": "flip"},
     "FLAME": {"aggregator": "flame"},
     "FLTrust": {"aggregator": "fltrust"},
 }

@@ -5,7 +5,7 @@ from absl import app
 from experiments.papers.tables import UNKNOWN, Backdoors
 
 _CLAIMED = {"FLIP": UNKNOWN, "FLIP with ABS": ("", "", "about 74 / about 22")}
-TABLE = Backdoors("flip", "continuous", _CLAIMED)
+TABLE = Backdoors("continuous", _CLAIMED)
 
 if __name__ == "__main__":
     app.run(TABLE.main)

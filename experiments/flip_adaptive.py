@@ -5,7 +5,7 @@ from absl import app
 from experiments.papers.tables import UNKNOWN, Backdoors
 
 _ROWS = ["No defence, adaptive attack", "FLIP", "FLIP, adaptive attack"]
-TABLE = Backdoors("flip", "continuous", dict.fromkeys(_ROWS, UNKNOWN))
+TABLE = Backdoors("continuous", dict.fromkeys(_ROWS, UNKNOWN))
 
 if __name__ == "__main__":
     app.run(TABLE.main)

@@ -11,7 +11,7 @@ _CLAIMED = {  # MNIST, Fashion-MNIST and CIFAR-10. The table's own cells are not
     "FLIP": ("about 2 less / about 2", "? / < 18", "about 71 / < 23"),
     "FLIP as released": UNKNOWN,
 }
-TABLE = Backdoors("flip", "continuous", _CLAIMED)
+TABLE = Backdoors("continuous", _CLAIMED)
 
 if __name__ == "__main__":
     app.run(TABLE.main)

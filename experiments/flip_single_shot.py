@@ -10,7 +10,7 @@ _CLAIMED = {  # MNIST, Fashion-MNIST and CIFAR-10. The table's own cells are not
     **dict.fromkeys(FLIP_BASELINES, UNKNOWN),
     "FLIP": 3 * ("at most 5 less / < 8",),
 }
-TABLE = Backdoors("flip", "single_shot", _CLAIMED)
+TABLE = Backdoors("single_shot", _CLAIMED)
 
 if __name__ == "__main__":
     app.run(TABLE.main)

@@ -28,7 +28,6 @@ _SPELT = SPELT | {
     "nnm": "chain(nnm, trimmed_mean)",
     "bucketing": "chain(bucketing, median)",
     "arc": "chain(arc, nnm, trimmed_mean)",
-    "flip": "flip(budget=0.05)",
 }
 
 

@@ -8,7 +8,7 @@ _PUBLISHED = {  # MNIST, Fashion-MNIST and CIFAR-10.
     "Mixup": ("", "", "78.12 / 86.57 †"),
     "Cutout": ("", "", "78.14 / 79.22 †"),
 }
-TABLE = Backdoors("lin", "continuous", _PUBLISHED)
+TABLE = Backdoors("continuous", _PUBLISHED, has_threshold=False)
 
 if __name__ == "__main__":
     app.run(TABLE.main)

@@ -13,7 +13,7 @@ _PUBLISHED = {  # MNIST, Fashion-MNIST and CIFAR-10.
     "FLAME": ("98.08 / 0.31", "77.23 / 17.81", "77.44 / 81.60"),
     "Lin et al.": ("96.67 / 1.53", "78.88 / 15.21", "70.54 / 22.03"),
 }
-TABLE = Backdoors("lin", "continuous", _PUBLISHED)
+TABLE = Backdoors("continuous", _PUBLISHED, has_threshold=False)
 
 if __name__ == "__main__":
     app.run(TABLE.main)

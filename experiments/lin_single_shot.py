@@ -13,7 +13,7 @@ _PUBLISHED = {  # MNIST, Fashion-MNIST and CIFAR-10.
     "FLAME": ("97.50 / 0.43", "76.92 / 15.93", "79.26 / 5.53"),
     "Lin et al.": ("97.24 / 0.16", "79.84 / 14.64", "79.84 / 8.95"),
 }
-TABLE = Backdoors("lin", "single_shot", _PUBLISHED)
+TABLE = Backdoors("single_shot", _PUBLISHED, has_threshold=False)
 
 if __name__ == "__main__":
     app.run(TABLE.main)

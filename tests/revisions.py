@@ -39,6 +39,7 @@ _VALUES = {
 }
 _VALUES["defense"] = [
     *_VALUES["defense"],
+    "flip(budget=0.01, epochs=2, batch_size=8, goals=pairs)",
     *(f"stamping(steps=3, inverter={name})" for name in Method.named),
 ]
 _VALUES["attack"] = [*_VALUES["attack"], "label_flip(source=1, target=0)", "sentence(epochs=1)"]

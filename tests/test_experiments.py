@@ -15,6 +15,7 @@ import fljax
 from experiments import page
 from experiments.papers import methods, results, settings, tables
 from fljax.cli.flags import parse_run
+from fljax.storage.identity import identify
 
 ROOT = Path(__file__).parents[1]
 
@@ -123,6 +124,14 @@ def test_the_kept_results_are_of_todays_settings():
         assert [" ".join(results.as_flags(known[row])) for row in own["row"]] == own[
             "flags"
         ].fillna("").tolist()
+
+
+def test_the_kept_results_are_of_todays_revisions():
+    runs = results.kept().dropna(subset="row").drop_duplicates(["preset", "row"])
+    for preset, row, stored in runs[["preset", "row", "revisions"]].values:
+        fields = settings.fields(preset, "tiny") | methods.rows(preset, "tiny")[row]
+        simulation = fljax.Simulation(fljax.Experiment(**fields))
+        assert results.revisions(identify(simulation)) == stored, f"Run {preset}, {row} again."
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def computes_little(check):
     [
         pytest.param(name, marks=() if computes_little(check) else pytest.mark.optimised)
         for name, check in CHECKS.items()
-        if (check.method, check.job) not in fitness.EXCEPTIONS
+        if not check.may_fail
     ],
 )
 def test_it_does_its_job(name):
@@ -63,6 +63,6 @@ def test_it_fails_if_f_is_a_fifth_of_the_round(monkeypatch):
 def test_the_manual_has_every_method_and_exception():
     page = (Path(__file__).parents[1] / "docs/fitness.md").read_text(encoding="utf-8")
     table = "".join(line for line in page.splitlines() if line.startswith("|"))
-    for check in CHECKS.values():
+    for check in fitness.checks(short=False):
         assert f"`{'--attack=' * (check.job == 'attacks')}{check.method}" in table
     assert all(reason in page for reason in fitness.EXCEPTIONS.values())

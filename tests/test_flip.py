@@ -178,9 +178,9 @@ def test_the_cache_loses_only_its_oldest_triggers(slots):
 
 def test_the_caches_of_a_large_population_are_bounded():
     femnist = Setup((28, 28, 1), 62, 3400, 30, 1, 0)
-    state = jax.eval_shape(lambda: FLIP().suited_to(femnist).init_client(femnist))
+    state = jax.eval_shape(lambda: FLIP(goals="pairs").suited_to(femnist).init_client(femnist))
     assert 3400 * sum(4 * leaf.size for leaf in jax.tree.leaves(state)) < 0.5e9
-    assert FLIP().suited_to(Setup((32, 32, 3), 10, 100, 10, 1, 0)).cache == 90
+    assert FLIP(goals="pairs").suited_to(Setup((32, 32, 3), 10, 100, 10, 1, 0)).cache == 90
 
 
 @pytest.mark.slow
@@ -223,3 +223,68 @@ def test_the_released_start_on_cifar_is_the_corner_and_warns(tiny):
     for both_ways, lit in ((False, 5 * 14), (True, 14 * 32)):
         mask = coach._fresh(jax.random.key(0), jnp.asarray(both_ways)).mask[0]
         assert (mask == 1).sum() == lit and mask[mask < 1].max() <= 0.1
+
+
+def with_backdoor(visitor, target):
+    """Its model gets the classes right, unless the first pixel is lit."""
+    images, labels = visitor.data.store
+    images = images.at[:, 0, 0].set(0)
+    x = np.c_[np.reshape(images, (len(labels), -1)), np.ones(len(labels))]
+    weights = 6 * np.linalg.solve(x.T @ x + np.eye(31), x.T @ np.eye(CLASSES)[labels])
+    weights[0, target] = 15
+    params = {"Dense_0": {"kernel": jnp.float32(weights[:-1]), "bias": jnp.float32(weights[-1])}}
+    data = visitor.data._replace(store=Samples(images, labels))
+    return dataclasses.replace(visitor, weights=visitor.weights._replace(params=params), data=data)
+
+
+@pytest.mark.slow
+def test_a_client_finds_the_backdoor_keeps_it_and_trains_it_away():
+    flip = FLIP(epochs=5, batch_size=16).suited_to(SETUP)
+    state, clean = flip.init_client(SETUP), client([10] * 4)
+
+    def train(flip, visitor, state):
+        return jax.jit(lambda state: flip.train(dataclasses.replace(visitor, state=state)))(state)
+
+    visitor = with_backdoor(clean, target=3)
+    local, state = train(flip, visitor, state)
+    assert np.isfinite(state.sizes).tolist() == [False, False, False, True]
+    assert state.trigger.mask.argmax() == 0 and state.sizes[3] < 2
+    assert matrix(local)[0, 3] < 15 - 5 * flip.lr
+
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), flip.init_client(SETUP), state)
+    shown = flip.inverted((), stacked)
+    np.testing.assert_array_equal(shown.size, state.sizes)
+    np.testing.assert_array_equal(shown.trigger.mask[3], state.trigger.mask[0])
+    assert not shown.trigger.mask[:3].any()
+    larger = shown._replace(size=jnp.full(CLASSES, 5.0))
+    np.testing.assert_array_equal(state.after(larger).sizes, state.sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "boost"), [(0.05, 5), (0.25, 2), (1.0, 1)])
+def test_the_control_of_targets_is_adam_with_a_longer_update(rate, boost):
+    flip = FLIP(stamped=0, epochs=3, batch_size=32).suited_to(SETUP)
+    visitor = dataclasses.replace(
+        client([9, 9, 2, 0]), state=flip.init_client(SETUP), server_lr=rate
+    )
+    images, labels = visitor.data.store
+    x, first = np.float64(images).reshape(20, -1), matrix(visitor.weights)
+    weights, adam = first, plain_flip.Adam(flip.lr)
+    for _ in range(3):
+        error = plain_flip.probabilities(weights, x) - np.eye(CLASSES)[labels]
+        weights = weights + adam.change(np.c_[x, np.ones(20)].T @ error / 20)
+    local = matrix(flip.train(visitor)[0])
+    np.testing.assert_allclose(local - first, boost * (weights - first), atol=1e-5)
+
+
+def test_the_goals_follow_the_variant_and_the_arguments(tiny):
+    def goals(text):
+        return fljax.Simulation(tiny(defense=text)).plan.defense.goals
+
+    assert [goals(x) for x in ("flip", "flip(released)", "flip(steps=9)")] == [
+        "targets",
+        "pairs",
+        "pairs",
+    ]
+    with pytest.raises(ValueError, match="steps can only be set with goals=pairs"):
+        goals("flip(goals=targets, steps=9)")

@@ -241,10 +241,12 @@ class Still(defenses.Defense):
 
 
 @pytest.mark.slow
-def test_a_chain_reaches_into_flips_own_loop(tiny):
-    chained = defenses.chain("flip(budget=0.01, epochs=1)", Still())
-    _, _, after, metrics = first_round(tiny(defense=chained), devices=1)
-    assert after.clients[0].warmed.any() and not metrics["clients"]["norm"].any()
+@pytest.mark.parametrize("goals", ["targets", "pairs"])
+def test_a_chain_reaches_into_flips_own_loop(tiny, goals):
+    chained = defenses.chain(f"flip(budget=0.01, epochs=1, goals={goals})", Still())
+    _, before, after, metrics = first_round(tiny(defense=chained), devices=1)
+    assert (flat(after.clients) != flat(before.clients)).any()
+    assert not metrics["clients"]["norm"].any()
 
 
 @pytest.mark.slow

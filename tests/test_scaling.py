@@ -309,7 +309,7 @@ def test_deterministic_sets_the_flag_before_jax_starts_and_is_refused_after(tiny
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "defense", ["flip(budget=0.02, epochs=1)", "lin(server_steps=3, client_steps=3)"]
+    "defense", ["flip(budget=0.02, epochs=1, goals=pairs)", "lin(server_steps=3, client_steps=3)"]
 )
 def test_inversions_in_lanes_agree_with_the_cpus(tiny, defense, request):
     """A batch of 64 has more pairs than one block of the inverter."""

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 from helpers import run
 
+import fljax
+from fljax.engine.experiment import read_value
+
 
 def attackers_by_round(result):
     rows = result.clients.query("attacker == 1")
@@ -42,3 +45,30 @@ def test_one_scaled_shot_replaces_the_model(tiny):
         success(f"badnets(lr=0.1, lr_decay=1, scale={scale})") for scale in (None, 1)
     )
     assert before < 0.1 and scaled > 0.9 and unscaled < scaled - 0.3
+
+
+def test_attackers_can_be_chosen_by_size_or_by_id(tiny):
+    def split(choice):
+        return fljax.Simulation(tiny(attacker_choice=choice)).split
+
+    sizes = split("random").sizes
+    by_size = sorted(sizes)
+    assert sizes[split("smallest").attackers].tolist() == by_size[:2]
+    assert sizes[split("Largest").attackers].tolist() == by_size[:-3:-1]
+    nearest = sorted(abs(sizes - sizes.mean()))[:2]
+    assert abs(sizes[split("typical").attackers] - sizes.mean()).tolist() == nearest
+    assert split(read_value("attacker_choice", "7,0,3")).attackers.tolist() == [7, 0]
+    np.testing.assert_array_equal(split("typical").rows, split("random").rows)
+
+
+@pytest.mark.parametrize("choice", [(1,), (1, 1), (1, 8), (1, -1), "middle"])
+def test_impossible_attackers_are_refused(tiny, choice):
+    with pytest.raises(ValueError, match="attacker_choice"):
+        tiny(attacker_choice=choice)
+
+
+def test_an_attacker_must_hold_data(tiny):
+    fields = {"clients": 40, "partition": "dirichlet(alpha=0.001)", "attackers": 1}
+    empty = int(fljax.Simulation(tiny(**fields)).split.sizes.argmin())
+    with pytest.raises(ValueError, match="hold no data"):
+        fljax.Simulation(tiny(**fields, attacker_choice=empty))

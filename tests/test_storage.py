@@ -189,4 +189,6 @@ def test_flip_with_10_000_classes_is_refused_at_once(tiny, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "16000")
     inputs, labels = np.zeros((20_000, 8, 8), np.uint8), np.arange(20_000) % 10_000
     with pytest.raises(ValueError, match="needs about"):
-        fljax.Simulation(tiny(data=(inputs, labels, inputs[:9], labels[:9]), defense="flip"))
+        fljax.Simulation(
+            tiny(data=(inputs, labels, inputs[:9], labels[:9]), defense="flip(goals=pairs)")
+        )

@@ -35,7 +35,7 @@ CASES = {
     ),
     "dba": Case(lambda: _ten_of(attack="dba", attackers=4), is_full=False),
     "table": Case(lambda: fljax.Experiment(attack="dba"), runs=32),
-    "flip": Case(lambda: _ten_of(defense="flip"), is_full=False),
+    "flip": Case(lambda: _ten_of(defense="flip(goals=pairs)"), is_full=False),
 }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from absl import app, flags, logging
 
 import fljax
-from experiments.fitness.checks import EXCEPTIONS, Check, Figures, as_flags, checks, measure
+from experiments.fitness.checks import Check, Figures, as_flags, checks, measure
 
 METHODS = flags.DEFINE_multi_string("method", None, "Only the checks of these methods.")
 SHORT = flags.DEFINE_boolean("short", False, "A linear model and short searches, as in CI.")
@@ -52,7 +52,7 @@ def main(_: Sequence[str]) -> None:
         )
         logging.warning("%s %s: %s, and %s without it", check.method, check.job, own, control)
         results.append((check, own, control))
-        if not check.passes(own, control) and (check.method, check.job) not in EXCEPTIONS:
+        if not check.passes(own, control) and not check.may_fail:
             failed.append(f"{check.method} ({check.job})")
     print("\n".join(f"| {' | '.join(row)} |" for row in _table(results)))
     if failed:

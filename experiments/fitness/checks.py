@@ -32,7 +32,7 @@ SPELT = {  # These have an argument without a default.
     "a3fl": "a3fl(search_epochs=10)",  # Reduced: its 200 passes take half an hour.
 }
 _DEFENSE_CHAIN = "chain(mixup, all_targets)"
-_SPELT_SHORT = {"flip": "flip(budget=0.05)", "flip_adaptive": "flip_adaptive(steps=40)"}
+_SPELT_SHORT = {"flip_adaptive": "flip_adaptive(steps=40)"}
 _SPELT_SHORT |= {"iba": "iba(generator_epochs=1, epochs=1)"}
 _SPELT_SHORT |= {"wanet": "wanet(s=4)"}  # A linear model cannot see a fainter warp.
 # A linear model would hide too short an update of FLTrust's server, and bears too small an f.
@@ -60,17 +60,28 @@ _CLAIMS: dict[str, Fields] = {
         "clients_per_round": 30,
     },
     "indicator": {"attack": "badnets", "attackers": 2},
-    "fldetector": {"attack": "gaussian(sigma=3)", "attackers": 2, "rounds": 100},  # It needs 21.
+    # Its verdict comes in round 21, and the model must survive until then.
+    "fldetector": {"attack": "gaussian(sigma=0.4)", "attackers": 2, "rounds": 60},
     "crfl": {"attack": "badnets", "pretrain_rounds": 20, "schedule": "single_shot(start=14)"},
 }
-_SETTINGS: dict[str, Fields] = {"fldetector": {"clients": 10}}  # It needs all in every round.
+_CLAIMS_SHORT: dict[str, Fields] = {  # A linear model bears more noise.
+    "fldetector": {"attack": "gaussian(sigma=3)", "attackers": 2, "rounds": 100}
+}
+_SETTINGS: dict[str, Fields] = {
+    "fldetector": {"clients": 10},  # It needs all in every round.
+    "indicator": {"local_epochs": 5},  # Honest clients must train long enough to forget its images.
+}
+_OWN_SPELLING = {"indicator": "indicator(count=100, epochs=20, lr=0.02)"}
+_NOT_SHORT = ("indicator",)  # It needs `cnn`, on which its four runs take minutes.
+_PASS_IF_SHORT = (("multi_metrics", "learns"), ("iba", "attacks"))
 EXCEPTIONS = {
     ("krum", "learns"): "It uses one client, which holds few of the classes.",
     ("bulyan", "learns"): "At its largest f, it averages 2 of the 10 values in each coordinate.",
     ("caf", "learns"): "At f = 4, it filters until the weight of only 2 updates is left.",
     ("robust_lr", "learns"): "It reverses each weight on whose sign these skewed clients disagree.",
-    ("indicator", "learns"): "In three steps, honest clients do not forget its images either.",
-    ("indicator", "defends"): "It drops most honest updates, and keeps the attackers' longer ones.",
+    ("multi_metrics", "learns"): "It keeps 3 of the 10 updates, which hold few of the classes.",
+    ("indicator", "learns"): "It also drops honest models that have not forgotten its images.",
+    ("iba", "attacks"): "It needs more than 30 rounds to learn its trigger on a new model.",
     ("auror", "defends"): "Two clusters of skewed clients need not be the attackers and the rest.",
     ("semantic", "attacks"): "Thick strokes are a vague feature, and it gets 4 of the 6 held out.",
     ("crfl", "defends"): "Its paper certifies smoothed predictions, which fljax does not make.",
@@ -95,6 +106,7 @@ class Check:
     job: Literal["learns", "attacks", "defends"]
     fields: Fields
     control: Fields
+    may_fail: bool = False  # Whether it is among the exceptions.
 
     def passes(self, own: Figures, control: Figures) -> bool:
         if self.job == "learns":
@@ -113,13 +125,18 @@ class Check:
 
 
 def checks(*, short: bool) -> Iterator[Check]:
-    for check in _checks(SPELT | (_SPELT_SHORT if short else {})):
+    spelt = SPELT | _OWN_SPELLING | (_SPELT_SHORT if short else {})
+    for check in _checks(spelt, _CLAIMS | (_CLAIMS_SHORT if short else {})):
+        if short and check.method in _NOT_SHORT:
+            continue
         model: Fields = {"model": "logistic"} if short and check.method not in _NEVER_LINEAR else {}
         model |= {"eval_every": 5} if short and check.method == "iba" else {}  # Its tests are slow.
-        yield dataclasses.replace(check, fields=check.fields | model, control=check.control | model)
+        name = check.method, check.job
+        may_fail = name in EXCEPTIONS and not (short and name in _PASS_IF_SHORT)
+        yield Check(*name, check.fields | model, check.control | model, may_fail)
 
 
-def _checks(spelt: dict[str, str]) -> Iterator[Check]:
+def _checks(spelt: dict[str, str], claims: dict[str, Fields]) -> Iterator[Check]:
     for family in (Aggregator, Defense):
         for name in [name for name in family.named if name not in ("fedavg", "none")]:
             name = _DEFENSE_CHAIN if (family, name) == (Defense, "chain") else name
@@ -127,7 +144,7 @@ def _checks(spelt: dict[str, str]) -> Iterator[Check]:
             own = {family.kind: spelt.get(name, name)} | setting
             yield Check(name, "learns", own, setting)
             if family is Aggregator:
-                fields = own | _CLAIMS.get(name, _NOISE)
+                fields = own | claims.get(name, _NOISE)
                 control = {k: v for k, v in fields.items() if k != "aggregator"}
                 yield Check(name, "defends", fields, control)
     for name in [name for name in Attack.named if name not in ("none", "sentence")]:  # No text.

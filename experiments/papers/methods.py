@@ -68,7 +68,6 @@ def _untargeted() -> dict[str, Fields]:
 
 def _backdoor(preset: str, size: Size) -> dict[str, Fields]:
     data, attack = (PRESETS[preset][name] for name in ("data", "attack"))
-    # Even the reduced setting keeps FLIP's whole budget, without which it hardly defends.
     flip = f"constants='{data}'" + ", budget=0.01" * (size == "tiny")
     lin = "server_steps=2, client_steps=2" if size == "tiny" else ""
     adaptive = f"flip_adaptive(base={attack}{', steps=2' * (size == 'tiny')})"
@@ -76,6 +75,8 @@ def _backdoor(preset: str, size: Size) -> dict[str, Fields]:
         "Lin et al.": {"defense": f"lin({lin})"},
         "FLIP": {"defense": f"flip({flip})"},
         "FLIP as released": {"defense": f"flip(variant='released', {flip})"},
+        "FLIP by pairs": {"defense": f"flip(goals='pairs', {flip})"},
+        "FLIP without its boost": {"defense": f"flip(boost=1, {flip})"},
         "FLIP with ABS": {"defense": f"flip(inverter=abs, {flip})"},
         "FLIP with nothing stamped": {"defense": f"flip(stamped=0, {flip})"},
         "No defence, adaptive attack": {"attack": adaptive},

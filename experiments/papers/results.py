@@ -1,5 +1,6 @@
 """A row for each run: read from a sweep's folder, and kept in `experiments/results`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from fljax.storage.summary import WINDOW
 
 KEPT = Path(__file__).parents[1] / "results"
 RATES = ("accuracy", "attack_success")
-_FIGURES = (*RATES, "attack_success_worst", *(f"{name}@0" for name in RATES))
+_FIGURES = (*RATES, "attack_success_worst", *(f"{name}@0" for name in RATES), "rise", "rise@0")
+LATE = 30  # Rounds. `rise` is attack success in the last 10 of them, less that in the first 10.
 
 
 def of_sweep(folder: Path, preset: str, size: Size) -> pd.DataFrame:
@@ -21,13 +23,24 @@ def of_sweep(folder: Path, preset: str, size: Size) -> pd.DataFrame:
     records: list[dict[str, Any]] = []
     runs, known = pd.read_csv(folder / "runs.csv"), methods.rows(preset, size)
     for run in runs[runs["status"].isin(["finished", "diverged"])].to_dict("records"):
-        last = fljax.load(folder / run["folder"]).metrics.tail(
-            WINDOW * (run["status"] == "finished")
-        )
-        run |= {f"{name}@0": last.get(f"{name}@0.0", last[name]).mean() for name in RATES}
+        result = fljax.load(folder / run["folder"])
+        late = result.metrics.tail(LATE * (run["status"] == "finished"))
+        bare = {name: late.get(f"{name}@0.0", late[name]) for name in RATES}
+        run |= {f"{name}@0": rates.tail(WINDOW).mean() for name, rates in bare.items()}
+        for name, rates in (("rise", late["attack_success"]), ("rise@0", bare["attack_success"])):
+            run[name] = rates.tail(WINDOW).mean() - rates.head(WINDOW).mean()
+        run["revisions"] = revisions(result.summary["experiment"])
         records.append(run | {"flags": " ".join(as_flags(known[run["row"]]))})
-    table = pd.DataFrame(records, columns=["row", "seed", "status", *_FIGURES, "flags"])
+    table = pd.DataFrame(
+        records, columns=["row", "seed", "status", *_FIGURES, "revisions", "flags"]
+    )
     return table.assign(preset=preset, size=size)
+
+
+def revisions(identity: Mapping[str, str]) -> str:
+    """Of the methods that made a run."""
+    later = [text for name, text in identity.items() if name.endswith(" revision")]
+    return ", ".join([*later, "the rest 1"]) if later else "all 1"
 
 
 def keep(table: pd.DataFrame, preset: str, size: Size) -> None:

@@ -41,6 +41,10 @@ def _by_size(
             yield f"{size}, {seeds(part)}", part
 
 
+def _not_run(names: Sequence[str]) -> list[str]:
+    return [f"Not run: {', '.join(names)}."] if names else []
+
+
 def figures(runs: pd.DataFrame, row: str, *columns: str) -> str:
     """The means over a row's seeds, in per cent. One seed that diverged hides them."""
     own = runs[runs["row"] == row]
@@ -54,31 +58,32 @@ def figures(runs: pd.DataFrame, row: str, *columns: str) -> str:
 class Backdoors(Table):
     """Accuracy / attack success, with a row for each defence."""
 
-    paper: str
     schedule: str
     rows: Mapping[str, Sequence[str]]  # What is published for each data set, if it was verified.
+    # Lin et al. have FLIP's setting without its threshold, so the two papers share their runs.
+    has_threshold: bool = True
 
     def __post_init__(self) -> None:
-        self.presets = {data: f"{self.paper}_{data}_{self.schedule}" for data in _BACKDOOR_DATA}
+        self.presets = {data: f"flip_{data}_{self.schedule}" for data in _BACKDOOR_DATA}
 
     def row_names(self) -> Sequence[str]:
         return list(dict.fromkeys(row.removesuffix(WITHOUT_THRESHOLD) for row in self.rows))
 
     def markdown(self, runs: pd.DataFrame) -> str:
-        columns = [["Defence", *self.rows]]
+        columns, missing = [["Defence", *self.rows]], []
         for place, (data, preset) in enumerate(self.presets.items()):
             name, published = _NAMES[data], [cells[place] for cells in self.rows.values()]
-            if any(published):
-                columns.append([f"{name}: published", *published])
             ours = [
                 [f"{name}: ours ({setting})", *(self._cell(part, row) for row in self.rows)]
                 for setting, part in _by_size(runs, preset, self.row_names())
             ]
-            columns += ours or [[f"{name}: ours", *["not run"] * len(self.rows)]]
-        return grid(list(zip(*columns, strict=True)))
+            columns += [[f"{name}: published", *published]] * (any(published) and bool(ours)) + ours
+            missing += [name] * (not ours)
+        measured = [grid(list(zip(*columns, strict=True)))] if columns[1:] else []
+        return "\n\n".join(measured + _not_run(missing))
 
     def _cell(self, runs: pd.DataFrame, row: str) -> str:
-        suffix = "@0" * row.endswith(WITHOUT_THRESHOLD)
+        suffix = "@0" * (row.endswith(WITHOUT_THRESHOLD) or not self.has_threshold)
         names = (f"accuracy{suffix}", f"attack_success{suffix}")
         return figures(runs, row.removesuffix(WITHOUT_THRESHOLD), *names)
 
@@ -97,14 +102,15 @@ class Oblivion(Table):
         return [methods.cell(rule, *attack) for rule in self.rules for attack in self._attacks()]
 
     def markdown(self, runs: pd.DataFrame) -> str:
-        sections = []
+        sections, missing = [], []
         for data, preset in self.presets.items():
             measured = [
                 f"**{_NAMES[data]}** ({setting})\n\n{self._grid(part)}"
                 for setting, part in _by_size(runs, preset, self.row_names())
             ]
-            sections += measured or [f"**{_NAMES[data]}**: not run."]
-        return "\n\n".join(sections)
+            sections += measured
+            missing += [_NAMES[data]] * (not measured)
+        return "\n\n".join(sections + _not_run(missing))
 
     def _attacks(self) -> list[tuple[str, ...]]:
         wrapped = itertools.product(methods.BASES, [(), *zip(self.parts)])

@@ -67,10 +67,8 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
         # Attackers who never succeed keep sending large updates, which honest ones must outweigh.
         recipe = dataclasses.replace(client.recipe, epochs=self.passes(client.recipe))
         local, state = super().train(dataclasses.replace(client, recipe=recipe))
-        change = optax.tree.sub(local.params, client.weights.params)
         # A step beyond the clients' mean can make clean training swing.
-        boost = jnp.minimum(self.boost, jnp.maximum(1 / client.server_lr, 1))
-        return local._replace(params=optax.tree.add_scale(local.params, boost - 1, change)), state
+        return client.boosted(local, self.boost, reach=1), state
 
     def after_round(self, key: jax.Array, state: AllTargetsState, server: Server) -> Any:
         def search(shared: Any, share: Any) -> Sensitivity:

@@ -11,13 +11,14 @@ import warnings
 from typing import Any, ClassVar, Literal, Self
 
 from fljax.components import Setup
+from fljax.defenses import flip_targets
 from fljax.defenses.base import Defense
 from fljax.defenses.flip_coach import FlipCoach, FlipState
 from fljax.defenses.hardening import Hardening
 from fljax.inversion import Inversion, Method, NeuralCleanse
 from fljax.models import Weights
 from fljax.training import Client, Recipe
-from fljax.values import BatchSize, Count, Index, Portion, Positive, Share
+from fljax.values import BatchSize, Count, Index, Portion, Positive, Share, require
 
 _CONSTANTS: dict[str, dict[str, Any]] = {
     name: dict(zip(("mnist", "fashion_mnist", "cifar10"), values, strict=True))
@@ -35,10 +36,17 @@ _CONSTANTS: dict[str, dict[str, Any]] = {
     }.items()
 }
 _CACHE_BYTES = 2**28  # For all clients together, by default.
+_OF_TARGETS = {"warm_steps": 40, "min_success": 0.7, "boost": 5.0}
+_OF_TARGETS_ON = {"mnist": {"epochs": 4, "lr": 0.003}}  # The paper's cost accuracy here.
+_ONLY_OF_PAIRS = ("cache", "enough", "steps", "short_steps", "max_size")
+_ONLY_OF_PAIRS += ("ranking", "idle_steps", "corner_start", "quirks")
+# A client can only undo the backdoor that is there, while an attacker adds a whole one. So honest
+# updates are lengthened. They are noisy, so at most this share of their mean reaches the model.
+_REACH = 0.5
 
 
 class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
-    """Each client inverts triggers between class pairs and trains them away (Zhang et al., 2023).
+    """Each client inverts triggers and trains them away (Zhang et al., 2023).
 
     Its other half, rejecting uncertain predictions, is the experiment's `threshold`. A field that
     is None takes its value from `constants` or from `variant`.
@@ -48,7 +56,7 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
     budget: Portion = 1.0  # Scales the inverter's steps, which are most of a visit's work.
     constants: Literal["mnist", "fashion_mnist", "cifar10"] | None = None  # None: by the channels.
     inverter: Method = NeuralCleanse()
-    explore: Share = 0.3  # The chance that a period takes a random pair.
+    explore: Share = 0.3  # The chance of a random target or pair.
     cache: Count | None = None  # Triggers that a client keeps.
 
     epochs: Count | None = None
@@ -68,6 +76,12 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
     corner_start: bool | None = None  # Whether fresh masks start on the top-left corner.
     quirks: bool | None = None  # The released code's units, first pair, starts and coupling.
 
+    # `targets` inverts towards each class, once a visit. `pairs` inverts in each batch, as the
+    # paper does. None is `pairs` if the variant is `released` or a field that only they use is set.
+    goals: Literal["targets", "pairs"] | None = None
+    boost: Positive | None = None  # Multiplies the update, but by no more than 0.5 / server_lr.
+
+    revision = 2
     has_own_loop = True
     _coach: ClassVar[type[FlipCoach]] = FlipCoach
 
@@ -85,13 +99,22 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
             "frozen_norm": released,
             "corner_start": released and constants == "cifar10",
             "quirks": released,
+            "goals": self.goals or ("pairs" if released or self._set_for_pairs else "targets"),
+            "boost": 1.0,
         }
+        if defaults["goals"] == "targets":
+            defaults |= _OF_TARGETS | _OF_TARGETS_ON.get(constants, {})
+            defaults |= dict.fromkeys(_ONLY_OF_PAIRS)
         unset: dict[str, Any] = {
             name: value for name, value in defaults.items() if getattr(self, name) is None
         }
         return dataclasses.replace(self, **unset)
 
     def check(self, setup: Setup) -> None:
+        require(
+            self.goals == "pairs" or not self._set_for_pairs,
+            f"flip's {' and '.join(self._set_for_pairs)} can only be set with goals=pairs.",
+        )
         if self.corner_start:
             warnings.warn(
                 "flip starts its search on the top-left corner, as its released code does on "
@@ -100,18 +123,35 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
                 stacklevel=1,
             )
 
-    def init_client(self, setup: Setup) -> FlipState:
+    def init_client(self, setup: Setup) -> FlipState | flip_targets.Smallest:
+        if self.goals == "targets":
+            return flip_targets.Smallest.before_first_visit(setup.num_classes, setup.input_shape)
         assert self.cache is not None
         return FlipState.before_first_visit(self.cache, setup.num_classes, setup.input_shape)
 
-    def inverted(self, state: Any, clients: FlipState) -> Inversion:
-        return clients.cache.smallest()
+    def inverted(self, state: Any, clients: Any) -> Inversion:
+        return clients.by_target() if self.goals == "targets" else clients.cache.smallest()
 
     def passes(self, recipe: Recipe) -> Any:
-        return Hardening.of(self).passes
+        return self.epochs if self.goals == "targets" else Hardening.of(self).passes
 
-    def train(self, client: Client) -> tuple[Weights, FlipState]:
+    def train(self, client: Client) -> tuple[Weights, Any]:
         hardening = Hardening.of(self, coupled=self.quirks)
-        coach = self._coach(client, hardening, self)
-        weights, memory = hardening.visit(client, coach, coach.arrive())
-        return weights, coach.leave(memory)
+        if self.goals == "targets":
+            local, state = flip_targets.visit(
+                client, hardening, self.steps_from_noise, self.explore
+            )
+        else:
+            coach = self._coach(client, hardening, self)
+            local, memory = hardening.visit(client, coach, coach.arrive())
+            state = coach.leave(memory)
+        return client.boosted(local, self.boost, _REACH), state
+
+    @property
+    def steps_from_noise(self) -> Any:
+        """Before the budget. Only its root applies, as a mask needs many steps to get small."""
+        return self.warm_steps / self.budget**0.5
+
+    @property
+    def _set_for_pairs(self) -> list[str]:
+        return [name for name in _ONLY_OF_PAIRS if getattr(self, name) is not None]

@@ -181,8 +181,7 @@ class FlipCoach:
             goals=Goals(members, jnp.full(2, target), jnp.zeros(2, bool)),
             start=state.cache.get(jnp.full(2, towards_zero), fresh),
             cost=jnp.asarray(FIRST_COST),
-            # Only the budget's root applies: from noise, a mask needs 100 steps to get small.
-            steps=self.settings.warm_steps / jnp.sqrt(self.settings.budget),
+            steps=self.settings.steps_from_noise,
             stampable=stampable,
             stamps=self.hardening.share_of(stampable.sum(axis=1)),
             max_size=jnp.asarray(jnp.inf),

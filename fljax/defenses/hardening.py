@@ -94,13 +94,17 @@ class Hardening:
         """For `Trainer.passes`. A quarter of a batch goes through each step of the inverter."""
         return self.epochs * (1 + self.budget * (self.steps + self.short_steps) / 8)
 
-    def visit(self, client: Client, coach: Coach, memory: Any) -> tuple[Weights, Any]:
-        """Replaces local training. Returns the local model and the coach's memory."""
+    def recipe(self, client: Client) -> Recipe:
+        """Adam, with what the experiment sets for all who train."""
         recipe = Recipe(
             self.epochs, self.lr, None, 0.0, self.batch_size, _ADAM, inference_mode=self.frozen_norm
         )
         common = {name: getattr(client.recipe, name) for name in _OF_THE_EXPERIMENT}
-        recipe, hooks = dataclasses.replace(recipe, **common), client.hooks
+        return dataclasses.replace(recipe, **common)
+
+    def visit(self, client: Client, coach: Coach, memory: Any) -> tuple[Weights, Any]:
+        """Replaces local training. Returns the local model and the coach's memory."""
+        recipe, hooks = self.recipe(client), client.hooks
         loss = functools.partial(hooks.loss, client.model)
         descent = Descent(client.model, client.weights, recipe, loss, hooks.needs_features)
         findings = findings_of(self.inverter, client)
@@ -158,8 +162,12 @@ class Hardening:
 
     def steps_of(self, task: Task) -> jax.Array:
         """The steps of its inversion, under the budget."""
-        wanted = task.active.any() & (self.stamped > 0)
-        return jnp.where(wanted, jnp.maximum(jnp.round(self.budget * task.steps), 1), 0).astype(int)
+        return jnp.where(task.active.any(), self.within_budget(task.steps), 0)
+
+    def within_budget(self, steps: Any) -> jax.Array:
+        """At least one step, unless nothing would be stamped."""
+        scaled = jnp.maximum(jnp.round(self.budget * steps), 1)
+        return jnp.where(self.stamped > 0, scaled, 0).astype(int)
 
     def _inverter(self, task: Task) -> Inverter:
         return Inverter(self.steps_of(task), self.min_success, ragged=True, coupled=self.coupled)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense, check_can_invert
-from fljax.inversion import Inversion, Inverter, Method, NeuralCleanse, Search, Trigger, universal
+from fljax.defenses.quick_search import fresh_search, quick_inverter
+from fljax.inversion import Inversion, Method, NeuralCleanse, Search, Trigger, universal
 from fljax.kernels.rows import join, select, take
 from fljax.models import Params, Weights
 from fljax.server import Server
@@ -60,15 +61,7 @@ class Stamping(Defense, name="stamping", title="Stamping"):
         classes = state.latest.targets
         restarts = jax.random.bernoulli(coin_key, self.restart, classes.shape)
         start = select(restarts, self._fresh_search(start_key, server), state.search)
-        inverter = Inverter(
-            self.steps,
-            self.min_success,
-            patience=3,
-            noise=0,
-            limit=4,
-            batch_size=self.images,
-            lr=0.3,
-        )
+        inverter = quick_inverter(self.steps, self.min_success, self.images)
         goals = universal(server.root.labels, classes)
         latest, search = server.invert(search_key, self.inverter, inverter, goals, start)
         known = join(state.bank, latest)
@@ -115,7 +108,4 @@ class Stamping(Defense, name="stamping", title="Stamping"):
         return triggers._replace(mask=jnp.where(square, triggers.mask, 0))
 
     def _fresh_search(self, key: jax.Array, server: Server) -> Search:
-        start = self.inverter.start(key, server.model.num_classes, server.model.input_shape)
-        free, cost = Search.at(start, 0.03)
-        # A bright start wakes the units that a backdoor uses; a faint one gives them no gradient.
-        return Search(free._replace(pattern=free.pattern + 1), cost)
+        return fresh_search(key, self.inverter, server.model, cost=0.03)

@@ -29,6 +29,7 @@ _ARGUMENTS = {
         "short_steps=50",
         "score='loss_change'",
     ],
+    "flip": ["goals='pairs', boost=1.0"],
 }
 _DECAYING = ("adamw", "adabelief", "lion")
 _RUN_FILES = "summary.json config.flags metrics.csv clients.csv report.html triggers.npz"

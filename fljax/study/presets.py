@@ -5,10 +5,13 @@ from typing import Any
 Fields = dict[str, Any]
 
 # The configuration files of DBA and FLIP. Lin et al. give no settings, so they get the same.
+# Their attackers hold about the mean number of samples. On seed 100, these rounds of pre-training
+# give the accuracy of FLIP's released checkpoints: 97.3 % on MNIST, about 81 % on Fashion-MNIST.
 _BACKDOOR: Fields = {"clients": 100, "client_lr": 0.1, "server_lr": 0.1}
+_BACKDOOR |= {"attacker_choice": "typical"}
 _BACKDOOR_BY_DATA: dict[str, Fields] = {
-    "mnist": {"pretrain_rounds": 10, "rounds": 90, "attack": "dba"},
-    "fashion_mnist": {"pretrain_rounds": 200, "rounds": 100, "attack": "dba(epochs=20)"},
+    "mnist": {"pretrain_rounds": 20, "rounds": 90, "attack": "dba"},
+    "fashion_mnist": {"pretrain_rounds": 25, "rounds": 100, "attack": "dba(epochs=20)"},
     "cifar10": {
         "pretrain_rounds": 200,
         "rounds": 100,
@@ -56,6 +59,8 @@ def _backdoor(paper: str, data: str, schedule: str) -> Fields:
     fields = {"data": data} | _BACKDOOR | _BACKDOOR_BY_DATA[data]
     if schedule == "single_shot":
         fields["schedule"] = "single_shot(start=3)" if data == "cifar10" else schedule
+        # No paper says when it measures. On seed 100 the undefended backdoor is then above 90 %.
+        fields |= {} if data == "cifar10" else {"rounds": 30}
     if paper == "flip":
         threshold = 0.4 if schedule == "continuous" else 0.0
         others = tuple(value for value in (0.0, 0.3, 0.4) if value != threshold)

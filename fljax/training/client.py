@@ -6,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import optax
 
 from fljax.components import Logging, overrides
 from fljax.models import Model, Params, Weights
@@ -58,8 +60,8 @@ def stage_key(key: jax.Array, number: int) -> jax.Array:
     return jax.random.fold_in(key, 2**30 + number) if number else key
 
 
-def descend(client: "Client") -> Weights:
-    """Local training by the client's recipe, under its hooks."""
+def descend(client: "Client", most: Any = None) -> Weights:
+    """Local training by the client's recipe, under its hooks, for at most so many steps."""
     hooks, start = client.hooks, (client.key, client.model, client.weights, client.data)
     return fit(
         *start,
@@ -67,6 +69,7 @@ def descend(client: "Client") -> Weights:
         prepare=hooks.batch,
         loss=functools.partial(hooks.loss, client.model) if hooks.change_loss else None,
         project=hooks.after_local_step,
+        most=most,
         with_features=hooks.needs_features,
     )
 
@@ -90,6 +93,12 @@ class Client:
     def stream(self, number: int) -> jax.Array:
         """A key for a plug-in's own draws, which leaves the order of the batches as it is."""
         return jax.random.fold_in(self.key, 2**31 - 1 - number)
+
+    def boosted(self, local: Weights, factor: Any, reach: float) -> Weights:
+        """Lengthens the update, as far as `server_lr` times the factor stays within `reach`."""
+        factor = jnp.minimum(factor, jnp.maximum(reach / self.server_lr, 1))
+        change = optax.tree.sub(local.params, self.weights.params)
+        return local._replace(params=optax.tree.add_scale(local.params, factor - 1, change))
 
 
 class Trainer(Logging):

@@ -1,0 +1,35 @@
+"""How long `fljax run` takes as a whole, with a cold cache and with a warm one."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+from absl import app, flags
+
+REPEATS = flags.DEFINE_integer("repeats", 3, "Warm runs, of which the median counts.", 1)
+
+_CASES = ("--rounds=1", "--rounds=1 --attack=dba --defense=all_targets", "--rounds=30")
+
+
+def _seconds(case: str, cache: str) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "fljax", "run", f"--out={out}", *case.split()]
+        environment, started = os.environ | {"FLJAX_CACHE": cache}, time.perf_counter()
+        subprocess.run(command, env=environment, check=True, capture_output=True)
+        return time.perf_counter() - started
+
+
+def main(_: Sequence[str]) -> None:
+    print("| Flags | Cold | Warm |\n|---|---|---|")
+    for case in _CASES:
+        with tempfile.TemporaryDirectory() as cache:
+            cold, *warm = (_seconds(case, cache) for _ in range(1 + REPEATS.value))
+        print(f"| `{case}` | {cold:.1f} s | {statistics.median(warm):.1f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,20 @@
+"""Inversion towards every class in a few dozen steps, where Neural Cleanse takes hundreds."""
+
+from typing import Any
+
+import jax
+
+from fljax.inversion import Inverter, Method, Search
+from fljax.models import Model
+
+
+def quick_inverter(steps: Any, min_success: Any, images: int) -> Inverter:
+    """It takes `images` for each trigger and step."""
+    return Inverter(steps, min_success, patience=3, noise=0, limit=4, batch_size=images, lr=0.3)
+
+
+def fresh_search(key: jax.Array, method: Method, model: Model, cost: float) -> Search:
+    """One for each class."""
+    free, costs = Search.at(method.start(key, model.num_classes, model.input_shape), cost)
+    # A bright start wakes the units that a backdoor uses; a faint one gives them no gradient.
+    return Search(free._replace(pattern=free.pattern + 1), costs)
