@@ -14,6 +14,7 @@ from helpers import METHODS, with_rare_inputs
 
 import fljax
 from fljax.runtime import stored_programs
+from fljax.runtime.placement import Placement
 
 TRACES = []
 
@@ -54,6 +55,16 @@ def test_a_program_is_traced_again_only_if_something_differs(store):
     assert as_a_new_process(2, 3.0) == 9 and len(TRACES) == 5
 
 
+def test_a_loaded_program_is_not_loaded_again_for_its_own_result(store):
+    start = Placement(tuple(jax.devices())).put(np.float32(2))
+    as_a_new_process(2, start)
+    stored_programs._STORE.loaded.clear()
+    with stored_programs.used(True):
+        for _ in range(3):
+            start = stored_programs.call(raised, Power(2), {"x": start})["result"]
+    assert start == 256 and len(stored_programs._STORE.loaded) == 1
+
+
 def test_a_damaged_file_is_replaced_and_old_ones_go(store, monkeypatch):
     as_a_new_process(2, 3.0)
     (file,) = store.iterdir()
@@ -82,16 +93,19 @@ def test_the_text_of_a_plan_tells_every_method_from_the_others(tiny):
 
 @pytest.mark.slow
 def test_a_second_command_traces_no_round_and_gives_the_librarys_rows(tmp_path):
+    rule = "caf"  # It calls LAPACK, which JAX prepares only when it lowers a program.
+
     def command(name, *flags):
         arguments = ["run", "--model=logistic", "--rounds=2", f"--out={tmp_path / name}", *flags]
         variables = os.environ | {"JAX_LOG_COMPILES": "1", "FLJAX_CACHE": str(tmp_path)}
-        program = [sys.executable, "-m", "fljax", *arguments, "--devices=2"]
+        program = [sys.executable, "-m", "fljax", *arguments, "--devices=2", f"--aggregator={rule}"]
         done = subprocess.run(program, env=variables, capture_output=True, text=True, check=True)
         return "run_round" in done.stderr
 
     assert command("first", "--attack=badnets(target=1)")
     assert not command("second", "--attack=badnets(target=5)", "--seed=1", "--client_lr=0.1")
-    fields = {"attack": "badnets(target=5)", "seed": 1, "client_lr": 0.1}
+    assert command("third", "--attack=lie")  # A new round, on the weights of a loaded program.
+    fields = {"attack": "badnets(target=5)", "seed": 1, "client_lr": 0.1, "aggregator": rule}
     expected = fljax.run(fljax.Experiment(model="logistic", rounds=2, **fields), devices=2)
     loaded = fljax.load(tmp_path / "second")
     pd.testing.assert_frame_equal(loaded.clients, expected.clients, check_dtype=False)

@@ -18,7 +18,7 @@ _MODELS = {
     **dict.fromkeys(("resnet18", "vgg11"), COLOUR),
 }
 # At their own budgets these would take minutes a round.
-_REDUCED = {"a3fl": "(search_epochs=2)", "flip": "(budget=0.02, epochs=1)"}
+_REDUCED = {"a3fl": "(search_epochs=2)", "flip": "(goals=pairs, budget=0.02, epochs=1)"}
 _REDUCED |= {"lin": "(server_steps=10, client_steps=10, epochs=1)"}
 
 

@@ -36,10 +36,12 @@ _CONSTANTS: dict[str, dict[str, Any]] = {
     }.items()
 }
 _CACHE_BYTES = 2**28  # For all clients together, by default.
-_OF_TARGETS = {"warm_steps": 40, "min_success": 0.7, "boost": 5.0}
-_OF_TARGETS_ON = {"mnist": {"epochs": 4, "lr": 0.003}}  # The paper's cost accuracy here.
-_ONLY_OF_PAIRS = ("cache", "enough", "steps", "short_steps", "max_size")
-_ONLY_OF_PAIRS += ("ranking", "idle_steps", "corner_start", "quirks")
+_OF_TARGETS = {"epochs": 4, "batch_size": 64, "warm_steps": 40, "min_success": 0.7, "boost": 5.0}
+_MOST_LR_OF_TARGETS = 0.003  # Boosted steps of 0.01 make the weights grow until training diverges.
+_ONLY_OF_PAIRS = (
+    *("cache", "enough", "steps", "short_steps", "max_size"),
+    *("ranking", "idle_steps", "corner_start", "quirks"),
+)
 # A client can only undo the backdoor that is there, while an attacker adds a whole one. So honest
 # updates are lengthened. They are noisy, so at most this share of their mean reaches the model.
 _REACH = 0.5
@@ -103,8 +105,8 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
             "boost": 1.0,
         }
         if defaults["goals"] == "targets":
-            defaults |= _OF_TARGETS | _OF_TARGETS_ON.get(constants, {})
-            defaults |= dict.fromkeys(_ONLY_OF_PAIRS)
+            defaults |= _OF_TARGETS | dict.fromkeys(_ONLY_OF_PAIRS)
+            defaults["lr"] = min(defaults["lr"], _MOST_LR_OF_TARGETS)
         unset: dict[str, Any] = {
             name: value for name, value in defaults.items() if getattr(self, name) is None
         }

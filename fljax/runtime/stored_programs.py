@@ -5,6 +5,7 @@ Those decide it only while no other code runs, so scripts and users' plug-ins ne
 """
 
 import contextlib
+import copyreg
 import dataclasses
 import importlib.metadata
 import os
@@ -21,6 +22,7 @@ from jax.experimental import serialize_executable
 
 from fljax.fingerprint import digest
 
+_TESTED_JAX = (0, 12)
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy", "scipy")
 _MOST_FILES, _MOST_LOADED = 256, 8  # Each loaded one holds mappings, of which Linux allows 65,530.
 _DYNAMIC = (jax.Array, np.ndarray, np.generic, int, float)
@@ -39,11 +41,19 @@ _in_use = jax.make_user_context(False)  # So that JAX reuses nothing from outsid
 
 def keep_in(folder: Path) -> None:
     """Its files hold machine code and are unpickled, so nobody else may be able to write there."""
+    if jax.__version_info__[:2] != _TESTED_JAX:  # Its serialisation is experimental.
+        return
+    # JAX compares its one default layout by identity, and unpickling would make a second.
+    copyreg.pickle(type(_default_layout()), lambda _: (_default_layout, ()))
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     versions = map(importlib.metadata.version, _LIBRARIES)
-    processor = np.show_config(mode="dicts")["SIMD Extensions"]  # type: ignore[call-overload]
+    processor = np.show_config(mode="dicts")["SIMD Extensions"]
     _STORE.folder = folder
     _STORE.code = digest(*(file.read_bytes() for file in sources), *versions, processor)
+
+
+def _default_layout() -> Any:
+    return jax.typeof(0.0).layout
 
 
 def used(wanted: bool) -> contextlib.AbstractContextManager[None]:
@@ -101,14 +111,14 @@ def _load_or_compile(program: Any, arguments: tuple[Any, ...], key: tuple[Any, .
             content, inputs, outputs, execution_devices=[jax.devices()[id] for id in ids]
         )
     executable = _afresh(program.lower(*arguments))
-    with contextlib.suppress(OSError):  # So does one that cannot be written.
+    with contextlib.suppress(OSError, ValueError):  # So does one that cannot be stored.
         content, _, outputs = serialize_executable.serialize(executable)
         ids = [device.id for device in executable.runtime_executable().local_devices()]
         _write(file, zlib.compress(pickle.dumps((content, outputs, ids)), 1))  # It has a checksum.
     return executable
 
 
-def _afresh(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+def _afresh(lowered: jax.stages.Lowered) -> Any:
     """A program that came from JAX's own cache loses its kernels when it is serialised again."""
     jax.config.update("jax_enable_compilation_cache", False)
     try:
