@@ -1,5 +1,6 @@
 """A row for each run: read from a sweep's folder, and kept in `experiments/results`."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,13 @@ def of_sweep(folder: Path, preset: str, size: Size) -> pd.DataFrame:
     records: list[dict[str, Any]] = []
     runs, known = pd.read_csv(folder / "runs.csv"), methods.rows(preset, size)
     for run in runs[runs["status"].isin(["finished", "diverged"])].to_dict("records"):
-        result = fljax.load(folder / run["folder"])
-        late = result.metrics.tail(LATE * (run["status"] == "finished"))
+        own = folder / run["folder"]
+        late = fljax.load(own).metrics.tail(LATE * (run["status"] == "finished"))
         bare = {name: late.get(f"{name}@0.0", late[name]) for name in RATES}
         run |= {f"{name}@0": rates.tail(WINDOW).mean() for name, rates in bare.items()}
         for name, rates in (("rise", late["attack_success"]), ("rise@0", bare["attack_success"])):
             run[name] = rates.tail(WINDOW).mean() - rates.head(WINDOW).mean()
-        run["revisions"] = revisions(result.summary["experiment"])
+        run["revisions"] = revisions(json.loads((own / "summary.json").read_bytes())["experiment"])
         records.append(run | {"flags": " ".join(as_flags(known[run["row"]]))})
     table = pd.DataFrame(
         records, columns=["row", "seed", "status", *_FIGURES, "revisions", "flags"]

@@ -27,5 +27,6 @@ def _reduced(preset: str) -> Fields:
     if preset.startswith("oblivion"):
         return smaller | {"rounds": 100, "eval_every": 2}
     smaller["pretrain_rounds"] = min(PRESETS[preset]["pretrain_rounds"], 60)
+    smaller["rounds"] = min(PRESETS[preset]["rounds"], 30)
     # Under the continuous attack, the model goes as far in a third of the rounds.
-    return smaller | {"rounds": 30} | ({"server_lr": 0.3} if "continuous" in preset else {})
+    return smaller | ({"server_lr": 0.3} if "continuous" in preset else {})

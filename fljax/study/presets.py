@@ -59,8 +59,9 @@ def _backdoor(paper: str, data: str, schedule: str) -> Fields:
     fields = {"data": data} | _BACKDOOR | _BACKDOOR_BY_DATA[data]
     if schedule == "single_shot":
         fields["schedule"] = "single_shot(start=3)" if data == "cifar10" else schedule
-        # No paper says when it measures. On seed 100 the undefended backdoor is then above 90 %.
-        fields |= {} if data == "cifar10" else {"rounds": 30}
+        # No paper says when it measures. Two rounds after the last shot, the undefended model is
+        # about as in Lin et al.'s table. Later, the backdoor can fade by itself.
+        fields |= {} if data == "cifar10" else {"rounds": 10, "eval_every": 10}
     if paper == "flip":
         threshold = 0.4 if schedule == "continuous" else 0.0
         others = tuple(value for value in (0.0, 0.3, 0.4) if value != threshold)
