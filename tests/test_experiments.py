@@ -53,7 +53,8 @@ def test_each_script_fills_its_table_in_the_tiny_setting(name, tiny_setting, cap
     with flagsaver.flagsaver(row=list(trained)):
         table.main(["script"])
     text, runs = capsys.readouterr().out, found[0]
-    figures = runs["accuracy"][runs["row"].isin(trained)]
+    column = "accuracy" if getattr(table, "has_threshold", True) else "accuracy@0"
+    figures = runs[column][runs["row"].isin(trained)]
     assert len(figures) >= 2 and all(f"{100 * figure:.2f}" in text for figure in figures)
     assert not re.search("nan|diverged", text)
 
