@@ -8,9 +8,9 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from absl import app, flags
+from absl import app
 
-REPEATS = flags.DEFINE_integer("repeats", 3, "Warm runs, of which the median counts.", 1)
+from benchmarks import common
 
 _CASES = ("--rounds=1", "--rounds=1 --attack=dba --defense=all_targets", "--rounds=30")
 
@@ -27,7 +27,7 @@ def main(_: Sequence[str]) -> None:
     print("| Flags | Cold | Warm |\n|---|---|---|")
     for case in _CASES:
         with tempfile.TemporaryDirectory() as cache:
-            cold, *warm = (_seconds(case, cache) for _ in range(1 + REPEATS.value))
+            cold, *warm = (_seconds(case, cache) for _ in range(1 + common.REPEATS.value))
         print(f"| `{case}` | {cold:.1f} s | {statistics.median(warm):.1f} s |", flush=True)
 
 

@@ -77,8 +77,11 @@ class Backdoors(Table):
                 [f"{name}: ours ({setting})", *(self._cell(part, row) for row in self.rows)]
                 for setting, part in _by_size(runs, preset, self.row_names())
             ]
-            columns += [[f"{name}: published", *published]] * (any(published) and bool(ours)) + ours
-            missing += [name] * (not ours)
+            if not ours:
+                missing.append(name)
+            elif any(published):
+                columns.append([f"{name}: published", *published])
+            columns += ours
         measured = [grid(list(zip(*columns, strict=True)))] if columns[1:] else []
         return "\n\n".join(measured + _not_run(missing))
 
