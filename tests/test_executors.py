@@ -1,5 +1,6 @@
 """Sweeps whose runs train elsewhere."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,10 @@ from helpers import listening
 
 import fljax
 from fljax.cli.main import main
-from fljax.study.sweeps import worker
+from fljax.runtime import devices
+from fljax.runtime.options import Options
+from fljax.study.sweeps import planning, spare_cores, worker
+from fljax.study.sweeps.grid import Grid
 
 AXES = {"aggregator": ["fedavg", "median"], "seeds": 2, "devices": 2, "progress": False}
 
@@ -82,10 +86,53 @@ def test_forked_workers_are_refused_and_do_not_hang(tiny):
 @pytest.mark.slow
 def test_spawned_workers_share_one_pretraining(tiny, tmp_path):
     experiment = tiny(pretrain_rounds=3)
-    with futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        table = fljax.sweep(experiment, **AXES | {"seeds": 1}, out=tmp_path, executor=pool)
+    table = fljax.sweep(experiment, **AXES | {"seeds": 1}, out=tmp_path, workers=2)
     pd.testing.assert_frame_equal(table, fljax.sweep(experiment, **AXES | {"seeds": 1}))
     assert len(list(tmp_path.glob("pretrained/*.npz"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "runs", "expected"),
+    [
+        (4, 100, 6, 1),
+        (5, 100, 6, 2),
+        (16, 100, 6, 4),
+        (16, 100, 3, 3),
+        (16, 5, 6, 2),
+        (16, 1, 6, 1),
+    ],
+)
+def test_workers_fill_the_cores_that_memory_allows(
+    tiny, monkeypatch, cores, gigabytes, runs, expected
+):
+    monkeypatch.setattr(devices, "cores", lambda: cores)
+    monkeypatch.setattr(devices, "_host_limits", lambda: [gigabytes * 10**9])
+    builder = planning.Builder(Options(devices=4))
+    _, jobs = planning.plan(Grid.of(vars(tiny()), None, {"seed": range(runs)}), builder)
+    assert spare_cores.workers_for(jobs, builder) == expected
+
+
+def test_workers_do_not_batch(tiny):
+    with pytest.raises(ValueError, match="only one of runs_at_once, workers"):
+        fljax.sweep(tiny(), seeds=2, workers=2, runs_at_once=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_stopped_workers_save_their_runs_and_end(stop, tmp_path):
+    command = [sys.executable, "-m", "fljax", "sweep", "--model=logistic", "--seeds=4"]
+    command += ["--workers=2", "--rounds=100000", f"--out={tmp_path}"]
+    with psutil.Popen(command, start_new_session=True) as sweep:
+        while sweep.poll() is None and len(list(tmp_path.glob("runs/*/summary.json"))) < 2:
+            time.sleep(0.2)
+        workers = sweep.children()
+        os.killpg(sweep.pid, stop)
+    for process in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.1)
+    runs = [fljax.load(file.parent) for file in tmp_path.glob("runs/*/summary.json")]
+    assert [run.summary["status"] for run in runs] == ["interrupted"] * 2
 
 
 @pytest.mark.parametrize(

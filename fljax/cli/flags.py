@@ -40,6 +40,7 @@ SWEEP = {
     "dry_run": "Checks and lists the runs, and trains nothing.",
     "runs_at_once": "The most runs that train in one program. Default: 1 on a CPU, up to 32 on a "
     "GPU.",
+    "workers": "Processes that train runs on the CPU. Default: enough to use every core.",
     "dask": "Trains on a Dask cluster: its scheduler's address, tcp://HOST:PORT, or file.",
 }
 SCAN = {

@@ -146,9 +146,11 @@ def _sweep(arguments: Sequence[str]) -> None:
     from fljax.study.sweeps.cluster import dask_executor
 
     keep_whole_programs()
-    how = ("dry_run", "dask", "runs_at_once", *flags.PLACE)
+    how = ("dry_run", "dask", "runs_at_once", "workers", *flags.PLACE)
     what = {k: v for k, v in options.items() if k not in how}
     out = options.setdefault("out", f"runs/sweep-{digest(repr((shared, what)))}")
+    if not {"dask", "runs_at_once", "devices"} & options.keys():
+        options.setdefault("workers", None)
     cluster = dask_executor(options.pop("dask")) if "dask" in options else contextlib.nullcontext()
     with cluster as executor:
         table = fljax.sweep(shared, **options, executor=executor)

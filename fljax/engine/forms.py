@@ -16,10 +16,10 @@ from fljax.runtime.timing import Trial
 from fljax.training import ClientData
 from fljax.training.local import fit
 
-FIXED = "grouped"  # Where runs must repeat exactly.
+FIXED = "products"  # Where runs must repeat exactly. On an H100 it is the fastest for every model.
 _FORMS: dict[str, dict[str, Any]] = {
-    FIXED: {},  # One call of cuDNN for all lanes.
-    "products": {"by_products": True},
+    "grouped": {},  # One call of cuDNN for all lanes.
+    FIXED: {"by_products": True},
     "one lane": {"most": 1},  # cuDNN's plain convolutions are its best.
 }
 _LARGE_STEP = 2  # If this many lanes fill the device, one may do.

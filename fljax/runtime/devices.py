@@ -64,6 +64,12 @@ def _keep_freed_memory() -> None:
             set_option(_M_TRIM_THRESHOLD, _LARGEST_KEPT)
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1
+
+
 def prepare(wanted: int | None, *, deterministic: bool) -> None:
     """If JAX has not started, sets XLA's flags and gives a CPU a host device for each core."""
     flags = os.environ.get("XLA_FLAGS", "")
@@ -78,8 +84,7 @@ def prepare(wanted: int | None, *, deterministic: bool) -> None:
     added += [_DETERMINISTIC] * (deterministic and _DETERMINISTIC not in flags)
     os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
     if jax.config.values["jax_num_cpu_devices"] <= 0 and "host_platform_device_count" not in flags:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        count = max(min(wanted or 0, MAX_HOST_DEVICES), min(cores or 1, _DEFAULT_HOST_DEVICES))
+        count = max(min(wanted or 0, MAX_HOST_DEVICES), min(cores(), _DEFAULT_HOST_DEVICES))
         jax.config.update("jax_num_cpu_devices", count)
 
 

@@ -32,6 +32,7 @@ class Job(NamedTuple):
     program: Any  # Equal for runs that differ only in the seed or in traced numbers.
     shape: Any  # Equal for runs that can also train together.
     runs_at_once: int  # How many of those suit the devices.
+    devices: int  # That it keeps busy.
     portable: dict[str, Any]  # The point's fields, with paths that hold in any working folder.
 
 
@@ -85,7 +86,8 @@ def plan(grid: Grid, builder: Builder) -> tuple[Manifest, list[Job]]:
             if isinstance(point.fields[k], str | os.PathLike)
         }
         program = (jax.tree.structure(simulation.plan), *simulation.fingerprints.values())
-        batching = (simulation.shape, simulation.plan.placement.runs_at_once)
+        placement = simulation.plan.placement
+        batching = (simulation.shape, placement.runs_at_once, len(placement.devices))
         jobs.append(Job(point, entry, identity, program, *batching, point.fields | paths))
         shared = {k: v for k, v in flags.items() if shared is None or shared.get(k) == v}
     require(jobs, f"Every run of the sweep is refused. The first: {entries[0].reason}")

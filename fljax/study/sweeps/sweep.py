@@ -17,6 +17,7 @@ import pandas as pd
 
 from fljax.engine.experiment import Experiment
 from fljax.engine.simulation import Metrics
+from fljax.kernels.layout import on_cpu
 from fljax.reports import table
 from fljax.reports.report import report
 from fljax.reports.results import REPORTS
@@ -25,7 +26,7 @@ from fljax.runtime import hosts
 from fljax.runtime.options import Options
 from fljax.storage import files
 from fljax.storage.manifest import Manifest
-from fljax.study.sweeps import planning, worker
+from fljax.study.sweeps import planning, spare_cores, worker
 from fljax.study.sweeps.batches import batches_of
 from fljax.study.sweeps.grid import Grid
 from fljax.study.sweeps.planning import Job
@@ -34,7 +35,7 @@ from fljax.values import Bounds, Count, SettingError, conform, require
 
 SweepCallback = Callable[[dict[str, Any], Metrics], object]
 _Outcomes = Generator[tuple[Job, str | None], None, None]  # Each run, with why it failed.
-_RunsAtOnce = Annotated[int, Bounds(1, 256, "a whole number from 1 to 256")] | None
+_UpTo256 = Annotated[int, Bounds(1, 256, "a whole number from 1 to 256")] | None
 
 
 def sweep(
@@ -50,6 +51,7 @@ def sweep(
     deterministic: bool = False,
     keep_updates: int | None = None,
     runs_at_once: int | None = None,
+    workers: int | None = 1,
     executor: futures.Executor | None = None,
     progress: bool = True,
     callback: SweepCallback | None = None,
@@ -70,9 +72,11 @@ def sweep(
         keep_updates: As in `run`.
         runs_at_once: The most runs that train in one program, if they differ only in the seed or in
             traced numbers. By default 1 on a CPU, and up to 32 on a GPU.
+        workers: The processes of this machine that train runs on its CPU. None is so many that
+            every core has a client. Unless it is 1, a script needs `if __name__ == "__main__"`.
         executor: Trains the runs, on workers that can see `out` and the data.
-        callback: Gets a run's labels and seed, and the metrics of each new round. With an
-            executor, it gets them when that run has ended.
+        callback: Gets a run's labels and seed, and the metrics of each new round. With workers
+            or an executor, it gets them when that run has ended.
         axes: For any field of `Experiment`, a list of values or a dict of them by label.
     Raises:
         ValueError: A value is wrong, no run can work, or `out` holds other results.
@@ -90,13 +94,15 @@ def sweep(
     require(
         not hosts.are_several(), "After connect, a sweep cannot run: give it an executor instead."
     )
-    runs_at_once = conform(runs_at_once, _RunsAtOnce, "runs_at_once")
+    runs_at_once = conform(runs_at_once, _UpTo256, "runs_at_once")
+    workers = conform(workers, _UpTo256, "workers")
     require(
-        not executor or runs_at_once in (None, 1),
-        "An executor's workers train one run at a time. Leave out runs_at_once, or the executor.",
+        (bool(executor) + (workers != 1) + (runs_at_once not in (None, 1))) <= 1,
+        "Workers train one run at a time. Give only one of runs_at_once, workers and an executor.",
     )
     options = Options(devices, chunk_size, rounds_per_dispatch, deterministic, keep_updates)
     builder = planning.Builder(None if executor else options)  # Before any value can start JAX.
+    require(workers in (None, 1) or on_cpu(), "workers are for a CPU. For GPUs, give an executor.")
     worker.note_start()
     manifest, jobs = planning.plan(Grid.of(base, rows, axes), builder)
     with contextlib.ExitStack() as stack:
@@ -109,7 +115,10 @@ def sweep(
             return _preview(manifest, moves)
         training = _Training(manifest, folder, options, runs_at_once, progress, callback)
         training.begin(moves)
-        training.run(jobs, builder, executor)
+        pending = training.pending(jobs)
+        workers = min(workers or spare_cores.workers_for(pending, builder), len(pending))
+        with spare_cores.pool(workers) if workers > 1 else contextlib.nullcontext(executor) as pool:
+            training.run(pending, builder, pool)
         return report(folder) if out else table.cells(Sweep.of(manifest, folder))
 
 
@@ -144,9 +153,8 @@ class _Training:
         )
         self._record()
 
-    def run(
-        self, jobs: list[Job], builder: planning.Builder, executor: futures.Executor | None
-    ) -> None:
+    def pending(self, jobs: list[Job]) -> list[Job]:
+        """With those that share a program next to each other."""
         groups: dict[Any, dict[str, Job]] = {}  # Two cells may be the same experiment.
         for job in jobs:
             if job.entry.outcome(self.folder)[0] == "pending":
@@ -154,7 +162,12 @@ class _Training:
         pending = [job for group in groups.values() for job in group.values()]
         count, refused = len(self.manifest.runs), len(self.manifest.runs) - len(jobs)
         self._say(f"{count} runs: {len(pending)} to train{f', {refused} refused' * bool(refused)}.")
-        ended = self._on_workers(pending, executor) if executor else self._here(pending, builder)
+        return pending
+
+    def run(
+        self, jobs: list[Job], builder: planning.Builder, executor: futures.Executor | None
+    ) -> None:
+        ended = self._on_workers(jobs, executor) if executor else self._here(jobs, builder)
         with contextlib.closing(ended):
             for job, reason in ended:
                 if reason:
