@@ -111,12 +111,23 @@ def test_a_planted_backdoor_is_found_and_trained_away(tiny, digits):
 @pytest.mark.slow
 @pytest.mark.parametrize(("rate", "boosted"), [(0.3, 0.45), (0.8, 1.0), (1.2, 1.2)])
 def test_without_the_repair_it_is_fedavg_with_more_epochs_and_a_longer_step(tiny, rate, boosted):
-    defense = AllTargets(steps=1, repair_steps=0, effort=3, memory=0.75)
-    _, before, after, _ = first_round(tiny(defense=defense, local_epochs=2, server_lr=rate))
+    defense = AllTargets(steps=1, repair_steps=0, effort=3)
+    _, _, after, _ = first_round(tiny(defense=defense, local_epochs=2, server_lr=rate))
     expected = flat(first_round(tiny(local_epochs=6, server_lr=boosted))[2].params)
     np.testing.assert_allclose(flat(after.params), expected, atol=1e-6)
-    reference = 0.75 * flat(before.params) + 0.25 * expected
-    np.testing.assert_allclose(flat(after.defense.reference), reference, atol=1e-6)
+
+
+@pytest.mark.parametrize(("strength", "share"), [(-1, 0.25), (0.1, 0.25), (0.5, 0.4085), (3, 1)])
+def test_the_reference_catches_up_only_with_a_far_better_model(strength, share):
+    """The loss falls from ln 3 to ln(1 + 2 / e^strength): by 0.304 at a strength of 0.5."""
+    images = np.eye(3, np.prod(SHAPE), dtype=np.float32)
+    kernel = strength * images.T
+    server = server_of(kernel, images.reshape(3, *SHAPE))
+    server = dataclasses.replace(server, root=server.root._replace(labels=jnp.arange(3)))
+    defense = AllTargets(repair_steps=0, memory=0.75)
+    state = defense.init_server(KEY, server)._replace(reference=linear(0 * kernel))
+    reference = defense.repair(KEY, state, server)[1].reference
+    np.testing.assert_allclose(reference.params["Dense_0"]["kernel"], share * kernel, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -77,12 +77,20 @@ def test_lin_per_pixel_sends_the_best_target_and_draws_the_source_by_its_score()
 
 
 @pytest.mark.slow
-def test_lin_calibrated_is_once_with_more_epochs_and_scores_per_pixel(tiny):
+def test_lin_calibrated_hardens_as_flip_does(tiny):
+    """With nothing stamped, and one batch for each client, so that its order cannot matter."""
+    shared = "stamped=0, epochs=3, batch_size=256"
+    lin = f"lin(server_steps=2, client_steps=2, {shared})"
+    ours = first_round(tiny(defense=lin, server_lr=0.1))[2]
+    expected = first_round(tiny(defense=f"flip({shared})", server_lr=0.1))[2]
+    np.testing.assert_allclose(flat(ours.params), flat(expected.params), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_lin_scores_per_pixel_and_every_class_in_each_round(tiny):
     shared = {"server_steps": 60, "client_steps": 5, "max_size": 1, "max_images": 8, "stamped": 1.0}
-    _, before, ours, _ = first_round(tiny(defense=Lin(epochs=3, **shared)))
-    literal = Lin(variant="once", score="per_pixel", **shared)
-    expected = first_round(tiny(defense=literal, local_epochs=3))[2]
-    np.testing.assert_allclose(flat(ours.params), flat(expected.params), atol=1e-6)
+    defense = Lin(variant="once", score="per_pixel", **shared)
+    _, before, ours, _ = first_round(tiny(defense=defense, local_epochs=3))
     scores, found = jax.device_get(ours.defense)
     assert 0.5 < (scores * found.size).max() <= 1 and (scores != before.defense.scores).any(0).all()
 

@@ -272,7 +272,7 @@ def test_the_control_of_targets_is_adam_with_a_longer_update(rate, boost):
     weights, adam = first, plain_flip.Adam(flip.lr)
     for _ in range(3):
         error = plain_flip.probabilities(weights, x) - np.eye(CLASSES)[labels]
-        weights = weights + adam.change(np.c_[x, np.ones(20)].T @ error / 20)
+        weights = weights + adam.change(np.c_[x, np.ones(20)].T @ error / 20 + 5e-4 * weights)
     local = matrix(flip.train(visitor)[0])
     np.testing.assert_allclose(local - first, boost * (weights - first), atol=1e-5)
 

@@ -23,6 +23,7 @@ _LEAST_RADIUS = 2
 _SHIFT, _BLEND = 2, 0.6  # The most by which a root image is moved, and blended with another.
 _MOMENTUM, _MAX_GRAD_NORM = 0.9, 4.0
 _STAMPED_SOFTNESS, _CLEAN_SOFTNESS = 0.3, 1.0  # Logits, below which a distance counts squared.
+_SLACK, _HASTE = 0.1, 2.0  # A reference whose loss is higher by 0.1 + 1 / 2 is replaced at once.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 80, 2048
 
 
@@ -48,6 +49,8 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
     memory: Share = 0.995  # The share of the reference that outlasts a round.
     effort: Count = 2  # Multiplies the honest clients' epochs.
     boost: Positive = 1.5  # Multiplies their updates, but by no more than 1 / server_lr.
+
+    revision = 2
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "all_targets")
@@ -101,7 +104,8 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
         start = server.weights.params
         params, _ = jax.lax.fori_loop(0, self.repair_steps, step, (start, optimizer.init(start)))
         repaired = server.weights._replace(params=params)
-        reference: Any = optax.incremental_update(repaired, state.reference, 1 - self.memory)
+        share = jnp.maximum(1 - self.memory, _lag(server, state.reference, repaired))
+        reference: Any = optax.incremental_update(repaired, state.reference, share)
         reference = optax.tree.cast_like(reference, repaired)  # A buffer may be a whole number.
         return repaired, state._replace(reference=reference)
 
@@ -160,6 +164,19 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
             return maps.after(_FADING, gradients.reshape(stamped.shape), clean, inside)
 
         return jax.lax.fori_loop(0, self.steps, step, maps)
+
+
+def _lag(server: Server, reference: Weights, latest: Weights) -> jax.Array:
+    """The share of the way by which the reference must catch up with a model that still learns.
+
+    Else all that is new would count as suspect, and the classes' own strokes would hide a backdoor.
+    """
+    inputs, labels = server.root
+    old, new = (
+        server.model.task.losses(server.model.logits(weights, inputs), labels).mean()
+        for weights in (reference, latest)
+    )
+    return jnp.minimum(_HASTE * (old - new - _SLACK), 1)
 
 
 def _varied(key: jax.Array, root: jax.Array, count: int) -> jax.Array:

@@ -14,11 +14,12 @@ from fljax.components import Setup
 from fljax.defenses import flip_targets
 from fljax.defenses.base import Defense
 from fljax.defenses.flip_coach import FlipCoach, FlipState
-from fljax.defenses.hardening import Hardening
+from fljax.defenses.hardening import FIRM_HARDENING, REACH, Hardening
+from fljax.defenses.quick_search import QUICK_STEPS, QUICK_SUCCESS
 from fljax.inversion import Inversion, Method, NeuralCleanse
 from fljax.models import Weights
 from fljax.training import Client, Recipe
-from fljax.values import BatchSize, Count, Index, Portion, Positive, Share, require
+from fljax.values import BatchSize, Count, Index, NonNegative, Portion, Positive, Share, require
 
 _CONSTANTS: dict[str, dict[str, Any]] = {
     name: dict(zip(("mnist", "fashion_mnist", "cifar10"), values, strict=True))
@@ -36,15 +37,11 @@ _CONSTANTS: dict[str, dict[str, Any]] = {
     }.items()
 }
 _CACHE_BYTES = 2**28  # For all clients together, by default.
-_OF_TARGETS = {"epochs": 4, "batch_size": 64, "warm_steps": 40, "min_success": 0.7, "boost": 5.0}
-_MOST_LR_OF_TARGETS = 0.003  # Boosted steps of 0.01 make the weights grow until training diverges.
+_OF_TARGETS = FIRM_HARDENING | {"warm_steps": QUICK_STEPS, "min_success": QUICK_SUCCESS}
 _ONLY_OF_PAIRS = (
     *("cache", "enough", "steps", "short_steps", "max_size"),
     *("ranking", "idle_steps", "corner_start", "quirks"),
 )
-# A client can only undo the backdoor that is there, while an attacker adds a whole one. So honest
-# updates are lengthened. They are noisy, so at most this share of their mean reaches the model.
-_REACH = 0.5
 
 
 class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
@@ -82,8 +79,9 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
     # paper does. None is `pairs` if the variant is `released` or a field that only they use is set.
     goals: Literal["targets", "pairs"] | None = None
     boost: Positive | None = None  # Multiplies the update, but by no more than 0.5 / server_lr.
+    weight_decay: NonNegative | None = None  # Added to Adam's gradient.
 
-    revision = 2
+    revision = 3
     has_own_loop = True
     _coach: ClassVar[type[FlipCoach]] = FlipCoach
 
@@ -103,10 +101,11 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
             "quirks": released,
             "goals": self.goals or ("pairs" if released or self._set_for_pairs else "targets"),
             "boost": 1.0,
+            "weight_decay": 0.0,
         }
         if defaults["goals"] == "targets":
-            defaults |= _OF_TARGETS | dict.fromkeys(_ONLY_OF_PAIRS)
-            defaults["lr"] = min(defaults["lr"], _MOST_LR_OF_TARGETS)
+            lr = min(defaults["lr"], _OF_TARGETS["lr"])
+            defaults |= _OF_TARGETS | dict.fromkeys(_ONLY_OF_PAIRS) | {"lr": lr}
         unset: dict[str, Any] = {
             name: value for name, value in defaults.items() if getattr(self, name) is None
         }
@@ -147,7 +146,7 @@ class FLIP(Defense, name="flip", title="FLIP", cites="zhang2023flip"):
             coach = self._coach(client, hardening, self)
             local, memory = hardening.visit(client, coach, coach.arrive())
             state = coach.leave(memory)
-        return client.boosted(local, self.boost, _REACH), state
+        return client.boosted(local, self.boost, REACH), state
 
     @property
     def steps_from_noise(self) -> Any:

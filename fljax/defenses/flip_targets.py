@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from fljax.defenses.hardening import MAX_BATCHES, Hardening, findings_of
-from fljax.defenses.quick_search import fresh_search, quick_inverter
+from fljax.defenses.quick_search import QUICK_IMAGES, fresh_search, quick_inverter
 from fljax.inversion import Inversion, Trigger, universal
 from fljax.kernels.geometry import ratio
 from fljax.kernels.rows import join, keep
@@ -16,8 +16,7 @@ from fljax.models import Weights
 from fljax.training import Batch, Client, Trainer
 from fljax.training.client import Hooks, descend
 
-_IMAGES = 8  # For each target and step of the inverter.
-_POOL = 64  # The client's images that those come from.
+_POOL = 64  # The client's images on which it inverts.
 _FIRST_COST = 0.01
 _FOCUS = 6  # A trigger is drawn by its size to the negative of this power.
 _REMEMBERED = 0.25  # The share of the stamps that go to the smallest trigger of any visit.
@@ -62,7 +61,7 @@ def _invert(client: Client, hardening: Hardening, steps: Any) -> Inversion:
     goals = universal(labels, jnp.arange(model.num_classes))
     start = fresh_search(client.stream(2), method, model, _FIRST_COST)
     objective = method.objective(model, client.weights, findings_of(method, client))
-    inverter = quick_inverter(hardening.within_budget(steps), hardening.min_success, _IMAGES)
+    inverter = quick_inverter(hardening.within_budget(steps), hardening.min_success, QUICK_IMAGES)
     keys = jax.random.split(client.stream(3), model.num_classes)
     return inverter.invert(keys, objective, images, goals, start)[0]
 

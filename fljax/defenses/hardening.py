@@ -25,6 +25,11 @@ MAX_BATCHES = 110
 _OF_THE_EXPERIMENT = ("proximal", "lr_factor", "correct")
 _ADAM = Optimizer(optax.adam, (("b1", 0.5), ("b2", 0.9)))
 
+# A client can only undo the backdoor that is there, while an attacker adds a whole one. So honest
+# updates are lengthened. Without decay, the weights would then grow until training diverges.
+FIRM_HARDENING = {"epochs": 4, "batch_size": 64, "lr": 0.007, "weight_decay": 5e-4, "boost": 5.0}
+REACH = 0.5  # Those updates are noisy, so at most this share of their mean reaches the model.
+
 
 class Task(NamedTuple):
     """The two triggers of one batch. A goal without members is not inverted."""
@@ -82,6 +87,7 @@ class Hardening:
     idle_steps: bool = True
     frozen_norm: bool = False
     coupled: bool = False
+    weight_decay: Any = 0.0
 
     @classmethod
     def of(cls, defense: Any, **renamed: Any) -> Self:
@@ -96,11 +102,9 @@ class Hardening:
 
     def recipe(self, client: Client) -> Recipe:
         """Adam, with what the experiment sets for all who train."""
-        recipe = Recipe(
-            self.epochs, self.lr, None, 0.0, self.batch_size, _ADAM, inference_mode=self.frozen_norm
-        )
+        recipe = Recipe(self.epochs, self.lr, None, self.weight_decay, self.batch_size, _ADAM)
         common = {name: getattr(client.recipe, name) for name in _OF_THE_EXPERIMENT}
-        return dataclasses.replace(recipe, **common)
+        return dataclasses.replace(recipe, inference_mode=self.frozen_norm, **common)
 
     def visit(self, client: Client, coach: Coach, memory: Any) -> tuple[Weights, Any]:
         """Replaces local training. Returns the local model and the coach's memory."""

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense, check_can_invert
-from fljax.defenses.hardening import Hardening, Outcome, Task, findings_of
+from fljax.defenses.hardening import FIRM_HARDENING, REACH, Hardening, Outcome, Task, findings_of
+from fljax.defenses.quick_search import (
+    QUICK_IMAGES,
+    QUICK_STEPS,
+    QUICK_SUCCESS,
+    fresh_search,
+    quick_inverter,
+)
 from fljax.inversion import (
     Inversion,
     Inverter,
@@ -28,22 +35,30 @@ from fljax.models import Weights
 from fljax.server import Server
 from fljax.training import Batch, Client, Recipe
 from fljax.training.local import shuffled
-from fljax.values import BatchSize, Count, Index, Portion, Positive, Share, require
+from fljax.values import BatchSize, Count, Index, NonNegative, Portion, Positive, Share, require
 
 _LITERAL: dict[str, Any] = {
     "server_steps": 400,
+    "client_steps": 200,
+    "min_success": 0.9,
     "max_images": 64,
     "stamped": 0.5,
     "score": "loss_change",
+    "budget": 1.0,
+    "epochs": 10,
+    "batch_size": 64,
+    "lr": 0.01,
+    "short_steps": 50,
+    "boost": 1.0,
+    "weight_decay": 0.0,
 }
-_CALIBRATED: dict[str, Any] = {
-    "server_steps": 150,
-    "max_images": 12,
-    "stamped": 1.0,
-    "score": "per_pixel",
-}
-_OF_PER_BATCH = ("budget", "batch_size", "lr", "short_steps")
-_UNUSED = {"calibrated": _OF_PER_BATCH, "once": (*_OF_PER_BATCH, "epochs"), "per_batch": ()}
+_CALIBRATED = _LITERAL | FIRM_HARDENING | {"server_steps": 150, "score": "per_pixel"}
+_CALIBRATED |= {"client_steps": QUICK_STEPS, "min_success": QUICK_SUCCESS}
+_CALIBRATED |= {"max_images": 32, "stamped": 1.0}
+_COLOUR_LR = 0.001  # FLIP's for CIFAR-10.
+_OF_PER_BATCH = ("budget", "short_steps")
+_OF_ADAM = ("epochs", "batch_size", "lr", "weight_decay")
+_UNUSED = {"calibrated": _OF_PER_BATCH, "once": _OF_PER_BATCH + _OF_ADAM, "per_batch": ()}
 # The loss change is near 1 for every search that succeeds, so `per_pixel` rests on the triggers'
 # sizes. For those the masks must shrink in few steps, and every class is searched in each round.
 _SHRINKING_COST, _SERVER_IMAGES = 1e-2, 11
@@ -71,22 +86,26 @@ class Lin(Defense, name="lin", title="Lin et al.", cites="lin2024"):
 
     epsilon: Share = 0.3  # The chance that a client hardens a random pair instead.
     server_steps: Count | None = None
-    client_steps: Count = 200
-    min_success: Share = 0.9
+    client_steps: Count | None = None
+    min_success: Share | None = None
     enough: Index = 1  # A client inverts from a class if it has more images of it than this.
     max_images: Count | None = None  # Of each class, in a client's inversion.
     stamped: Share | None = None  # The share of an inverted class that gets a stamped copy.
     max_size: Share = 0.125  # Of the image; a larger trigger is not used.
     inverter: Method = NeuralCleanse()
-    # `once` inverts on the global model and trains as usual, and `calibrated` trains for `epochs`.
+    # `once` inverts on the global model and trains as usual, and `calibrated` trains with Adam.
     # `per_batch` inverts in each batch, as in FLIP's loop.
     variant: Literal["calibrated", "once", "per_batch"] = "calibrated"
     budget: Portion = 1.0
-    epochs: Count = 10
+    epochs: Count | None = None
     batch_size: BatchSize = 64
-    lr: Positive = 0.01
+    lr: Positive | None = None
     short_steps: Count = 50
     score: Literal["per_pixel", "loss_change"] | None = None  # By which the server picks its pair.
+    boost: Positive | None = None  # Multiplies the update, but by no more than 0.5 / server_lr.
+    weight_decay: NonNegative | None = None  # Added to Adam's gradient.
+
+    revision = 2
 
     @property
     def has_own_loop(self) -> bool:
@@ -94,14 +113,16 @@ class Lin(Defense, name="lin", title="Lin et al.", cites="lin2024"):
 
     def suited_to(self, setup: Setup) -> Self:
         defaults = _CALIBRATED if self.variant == "calibrated" else _LITERAL
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        if self.variant == "calibrated" and setup.input_shape[-1] >= 3:
+            defaults = defaults | {"lr": _COLOUR_LR}
+        unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(self, k) is None}
         return dataclasses.replace(self, **unset)
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "lin")
         for name in _UNUSED[self.variant]:
             require(
-                getattr(self, name) == getattr(Lin, name),
+                getattr(self, name) in (None, _LITERAL[name]),
                 f"lin's {name} has no effect with variant={self.variant}. It is per_batch's.",
             )
 
@@ -127,14 +148,20 @@ class Lin(Defense, name="lin", title="Lin et al.", cites="lin2024"):
         return state.found
 
     def passes(self, recipe: Recipe) -> Any:
-        return self._hardening.passes if self.variant == "per_batch" else self._epochs(recipe)
+        if self.variant == "per_batch":
+            return self._hardening.passes
+        return self.epochs if self.variant == "calibrated" else recipe.epochs
 
     def train(self, client: Client) -> tuple[Weights, Any]:
         pair = self.choose_pair(client.stream(0), client.message, client.model.num_classes)
-        if self.has_own_loop:
+        if self.variant == "per_batch":
             coach = _PairCoach(client, self._hardening, pair)
-            return self._hardening.visit(client, coach, coach.arrive())[0], client.state
+            local = self._hardening.visit(client, coach, coach.arrive())[0]
+        else:
+            local = super().train(self._with_copies(client, pair))[0]
+        return client.boosted(local, self.boost, REACH), client.state
 
+    def _with_copies(self, client: Client, pair: jax.Array) -> Client:
         members = client.data.labels == pair[:, None]
         counts = members.sum(axis=1)
         counts = jnp.where(counts > self.enough, counts, 0)
@@ -147,8 +174,8 @@ class Lin(Defense, name="lin", title="Lin et al.", cites="lin2024"):
         sources = jnp.where(place < wanted[0], order[0], jnp.roll(order[1], wanted[0]))
         data = client.data.with_copies(sources, wanted.sum())
         copies = _Copies(client.data.size, pair, found.trigger)
-        recipe = dataclasses.replace(client.recipe, epochs=self._epochs(client.recipe))
-        return super().train(dataclasses.replace(client, data=data, message=copies, recipe=recipe))
+        recipe = self._hardening.recipe(client) if self.variant == "calibrated" else client.recipe
+        return dataclasses.replace(client, data=data, message=copies, recipe=recipe)
 
     def batch(self, client: Client, key: jax.Array, batch: Batch) -> Batch:
         first, pair, triggers = client.message
@@ -165,9 +192,6 @@ class Lin(Defense, name="lin", title="Lin et al.", cites="lin2024"):
     def _hardening(self) -> Hardening:
         return Hardening.of(self, steps=self.client_steps)
 
-    def _epochs(self, recipe: Recipe) -> Any:
-        return self.epochs if self.variant == "calibrated" else recipe.epochs
-
     def _invert(
         self, client: Client, pair: jax.Array, members: jax.Array, counts: jax.Array
     ) -> Inversion:
@@ -176,11 +200,16 @@ class Lin(Defense, name="lin", title="Lin et al.", cites="lin2024"):
         images, labels = client.data.take(positions.ravel())
         goals = symmetric(jnp.where(used.ravel(), labels, -1), *pair)
         model, weights = client.model, client.weights
-        start = Search.at(self.inverter.start(client.stream(3), 2, model.input_shape), FIRST_COST)
-        steps = jnp.where(used.any(), self.client_steps, 0)
+        steps = used.any() * self._hardening.steps
+        if self.variant == "calibrated":
+            start = fresh_search(client.stream(3), self.inverter, model, _SHRINKING_COST, 2)
+            inverter = quick_inverter(steps, self.min_success, QUICK_IMAGES)
+        else:
+            fresh = self.inverter.start(client.stream(3), 2, model.input_shape)
+            start = Search.at(fresh, FIRST_COST)
+            inverter = Inverter(steps, self.min_success, ragged=True)
         objective = self.inverter.objective(model, weights, findings_of(self.inverter, client))
         keys = jax.random.split(client.stream(4))
-        inverter = Inverter(steps, self.min_success, ragged=True)
         return inverter.invert(keys, objective, images, goals, start)[0]
 
     def _rescore(

@@ -28,8 +28,9 @@ _ARGUMENTS = {
         "inverter=neural_cleanse, variant='once', budget=1.0, epochs=10, batch_size=64, lr=0.01, "
         "short_steps=50",
         "score='loss_change'",
+        "boost=1.0, weight_decay=0.0",
     ],
-    "flip": ["goals='pairs', boost=1.0"],
+    "flip": ["goals='pairs', boost=1.0, weight_decay=0.0"],
 }
 _DECAYING = ("adamw", "adabelief", "lion")
 _RUN_FILES = "summary.json config.flags metrics.csv clients.csv report.html triggers.npz"
