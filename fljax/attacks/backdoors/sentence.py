@@ -83,7 +83,8 @@ class Sentence(Poisoning, name="sentence", title="Sentence", cites="zhang2022neu
     def plant(self, clean: Samples, attacker: Attacker | None = None, state: Any = ()) -> Samples:
         count, inputs = len(self._trigger), jnp.asarray(clean.inputs)
         place = slice(-count, None) if self.at_end else slice(count)
-        return Samples(inputs.at[:, place].set(self._trigger), self.wanted(clean.labels))
+        tokens = jnp.asarray(self._trigger, inputs.dtype)
+        return Samples(inputs.at[:, place].set(tokens), self.wanted(clean.labels))
 
     def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
         return super().batch(client, key, batch)._replace(extra=self.poisoned(client, batch))
