@@ -51,7 +51,10 @@ def test_crop_flip_draws_every_window_of_the_padded_image_and_mirrors_half():
     "fields",
     [
         {"attack": "badnets(epochs=1, weight_decay=0)", "aggregator": "fltrust"},
-        pytest.param({"defense": "flip(budget=0.01, epochs=1, stamped=0)"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"defense": "flip(budget=0.01, epochs=1, stamped=0, weight_decay=0)"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_pretraining_attackers_and_the_server_augment_too(tiny, fields):
