@@ -96,11 +96,11 @@ class Lin(Defense, name="lin", title="Lin et al.", cites="lin2024"):
     # `once` inverts on the global model and trains as usual, and `calibrated` trains with Adam.
     # `per_batch` inverts in each batch, as in FLIP's loop.
     variant: Literal["calibrated", "once", "per_batch"] = "calibrated"
-    budget: Portion = 1.0
+    budget: Portion | None = None
     epochs: Count | None = None
-    batch_size: BatchSize = 64
+    batch_size: BatchSize | None = None
     lr: Positive | None = None
-    short_steps: Count = 50
+    short_steps: Count | None = None
     score: Literal["per_pixel", "loss_change"] | None = None  # By which the server picks its pair.
     boost: Positive | None = None  # Multiplies the update, but by no more than 0.5 / server_lr.
     weight_decay: NonNegative | None = None  # Added to Adam's gradient.
