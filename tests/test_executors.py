@@ -118,12 +118,21 @@ def test_workers_do_not_batch(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_stopped_workers_save_their_runs_and_end(stop, tmp_path):
-    command = [sys.executable, "-m", "fljax", "sweep", "--model=logistic", "--seeds=4"]
-    command += ["--workers=2", "--rounds=100000", f"--out={tmp_path}"]
+@pytest.mark.parametrize(
+    ("stop", "after", "pretraining"),
+    [
+        (signal.SIGINT, "checkpoint.npz", 0),
+        (signal.SIGKILL, "checkpoint.npz", 0),
+        (signal.SIGKILL, "summary.json", 100000),  # One pre-trains, and the other waits for it.
+    ],
+)
+def test_stopped_workers_save_their_runs_and_end(stop, after, pretraining, tmp_path):
+    command = [sys.executable, "-m", "fljax", "sweep", "--model=logistic", "--seeds=1"]
+    command += [f"--server_lr={rate}" for rate in (0.1, 0.2, 0.3, 0.4)]
+    command += ["--workers=2", "--rounds=100000", f"--pretrain_rounds={pretraining}"]
+    command += [f"--out={tmp_path}"]
     with psutil.Popen(command, start_new_session=True) as sweep:
-        while sweep.poll() is None and len(list(tmp_path.glob("runs/*/summary.json"))) < 2:
+        while sweep.poll() is None and len(list(tmp_path.glob(f"runs/*/{after}"))) < 2:
             time.sleep(0.2)
         workers = sweep.children()
         os.killpg(sweep.pid, stop)
@@ -133,6 +142,7 @@ def test_stopped_workers_save_their_runs_and_end(stop, tmp_path):
                 time.sleep(0.1)
     runs = [fljax.load(file.parent) for file in tmp_path.glob("runs/*/summary.json")]
     assert [run.summary["status"] for run in runs] == ["interrupted"] * 2
+    assert [len(run.metrics) > 0 for run in runs] == [not pretraining] * 2
 
 
 @pytest.mark.parametrize(

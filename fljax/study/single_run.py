@@ -73,8 +73,6 @@ class Run:
             self._warn_of_missing_updates()
             if stored["complete"] and self.before["rounds"] == self.saved:
                 return dataclasses.replace(self._result(self.before["status"]), summary=self.before)
-        if not self.saved:
-            self.save("running")
         return None
 
     @contextlib.contextmanager
@@ -94,6 +92,7 @@ class Run:
         """Gives it a state, unless it has resumed or pre-training diverges."""
         if self.state is not None:
             return
+        self.save("running")
         try:
             with self._turn_to_write(pretrained):
                 weights = pretraining.pretrain(self.simulation, pretrained, shown=self.shown)

@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
@@ -59,13 +60,24 @@ def _last_if_stopped(task: Callable[[], Any]) -> Any:
 
 
 def _stop_when_closed(pipe: Connection) -> None:
-    """A worker must get one signal only, as a second would cut its saving short."""
+    """A worker must act on one signal only, as a second would cut its saving short."""
+    was_lost = threading.Semaphore(0)
 
     def wait() -> None:
         pipe.poll(None)
-        os.kill(os.getpid(), signal.SIGINT)
+        while True:
+            os.kill(os.getpid(), signal.SIGINT)
+            was_lost.acquire()
+
+    def note_loss(ignored: Any) -> None:
+        """Python drops what is raised in a callback of the garbage collector, and JAX has one."""
+        if isinstance(ignored.exc_value, SystemExit):
+            was_lost.release()
+        else:
+            sys.__unraisablehook__(ignored)
 
     os.setpgrp()  # Out of the reach of Ctrl-C.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The pool sends it to all when one has ended.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, lambda *_: sys.exit(1))
+    sys.unraisablehook = note_loss
     threading.Thread(target=wait, daemon=True).start()
