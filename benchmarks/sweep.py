@@ -37,6 +37,7 @@ _RULES = {
     "rfa(iters=3)": "GeometricMedian",
 }
 _ATTACKERS = 2
+_PROGRAMS = ("run_round", "run_training", "run_closing", "score", "initial_state")
 
 
 def time_peer(peer: common.Peer, experiment: fljax.Experiment, runs: pd.DataFrame) -> float:
@@ -74,7 +75,7 @@ def main(_: Sequence[str]) -> None:
 
     def note_time(event: str, duration_secs: float, **names: Any) -> None:
         # Tracing is logged for inner functions too, which their callers' times include.
-        if "trace" not in event or names["fun_name"] in ("run_round", "score", "initial_state"):
+        if "trace" not in event or names["fun_name"] in _PROGRAMS:
             spent[event] += duration_secs
 
     def note_memory(run: dict[str, Any], metrics: Any) -> None:

@@ -100,7 +100,7 @@ def test_a_second_command_traces_no_round_and_gives_the_librarys_rows(tmp_path):
         variables = os.environ | {"JAX_LOG_COMPILES": "1", "FLJAX_CACHE": str(tmp_path)}
         program = [sys.executable, "-m", "fljax", *arguments, "--devices=2", f"--aggregator={rule}"]
         done = subprocess.run(program, env=variables, capture_output=True, text=True, check=True)
-        return "run_round" in done.stderr
+        return "run_training" in done.stderr or "run_closing" in done.stderr
 
     assert command("first", "--attack=badnets(target=1)")
     assert not command("second", "--attack=badnets(target=5)", "--seed=1", "--client_lr=0.1")

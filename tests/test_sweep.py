@@ -173,7 +173,8 @@ def test_pretraining_and_programs_are_shared(tiny, monkeypatch, caplog):
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         table = sweep(experiment, attack=strengths, server_lr=(1, 0.5), seed=[4, 7])
     assert starts == [4, 7]
-    assert sum("XLA compilation of jit(run_round)" in line for line in caplog.messages) == 2
+    compiled = re.findall(r"XLA compilation of jit\((run_\w+)", caplog.text)
+    assert compiled == ["run_round", "run_training", "run_closing"]
     assert table["attack"].iloc[-1] == "ipm(epsilon=2.5)" and table["accuracy"].nunique() == 4
     alone = [
         run(tiny(**vars(experiment) | {"attack": strengths[1], "server_lr": 0.5, "seed": s}))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fljax.engine import halves
 from fljax.engine.federation import Federation
 from fljax.engine.plan import Plan
 from fljax.engine.programs import Snapshot, Stack, run_batch, run_round, run_rounds
@@ -51,18 +52,29 @@ def lowered(runs: Sequence[tuple[Plan, Federation]], state: State) -> jax.stages
 class Rounds:
     """Plays the rounds of one plan."""
 
-    def __init__(self, plan: Plan, federation: Federation, is_due: IsDue = lambda _: False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        federation: Federation,
+        scope: halves.Scope,
+        is_due: IsDue = lambda _: False,
+    ) -> None:
         def call(placement: Placement, given: Any, count: int) -> Any:
             placed = dataclasses.replace(plan, placement=placement)
             return _program_for(placed, federation, given[0], count, given[1])
 
         self._plan, self._is_due, self._dispatcher = plan, is_due, Dispatcher(call, plan.placement)
+        self._halves = halves.Halves(plan, federation, scope) if halves.are_used(plan) else None
 
     def play(self, state: State, most: int) -> tuple[State, list[Played]]:
         """Runs at least one round and at most `most`, in the memory of `state`."""
         placement, done = self._plan.placement, int(jax.block_until_ready(state).round)
         slots, room = _snapshot_slots(placement, self._is_due, [done])
-        (state, records, *kept), seconds = self._dispatcher.run((state, slots), min(most, room))
+        (state, records, *kept), seconds = (
+            self._halves.play(state)
+            if self._halves
+            else self._dispatcher.run((state, slots), min(most, room))
+        )
         records = _on_the_host(records)
         if not kept:
             return state, [Played(done + 1, records, seconds, Snapshot.of(self._plan, state))]

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fljax.engine.federation import Federation
+from fljax.engine.halves import run_closing
 from fljax.engine.plan import Plan
 from fljax.engine.record import Record
 from fljax.engine.round import play_round
@@ -127,5 +128,5 @@ def _in_a_loop(
 
 def release_rounds() -> None:
     """Each compiled round holds memory and many mappings, of which Linux allows 65,530."""
-    for program in (run_round, run_rounds, run_batch):
+    for program in (run_round, run_closing, run_rounds, run_batch):
         program.clear_cache()  # type: ignore[attr-defined]

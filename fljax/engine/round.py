@@ -6,7 +6,7 @@ sample → message → prepare → local training → craft → aggregate → se
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,18 +39,43 @@ from fljax.server import Server
 REVISION = 1  # As a method's: it rises when the results of plain FedAvg change.
 
 
+class Trained(NamedTuple):
+    """What the first half of a round hands to the second."""
+
+    cohort: Cohort  # Those whom the schedule names are `attacking`, even without an attack.
+    message: Any
+    summed: Any
+    sent: Any
+
+
 def play_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Record]:
     """Returns the new state, and what happened."""
-    plan, number = plan.after(state.round), state.round + 1
-    start, cohort = state, _draw_cohort(plan, federation, state)
-    server_with = functools.partial(server_view, plan, federation, number=number)
-    state = _begin(plan, state, server_with(state.weights))
-    message = plan.defense.message(state.key_for(Purpose.MESSAGE), state.defense)
-    adversary = functools.partial(_adversary, plan, federation, cohort, message)
-    if len(federation.attackers):
-        state = _prepare_attack(plan, state, adversary(state), cohort.attacking)
-    (total, further), sent, state = train_clients(plan, federation, state, message, cohort)
+    return close_round(plan, federation, *open_round(plan, federation, state))
 
+
+def open_round(plan: Plan, federation: Federation, state: State) -> tuple[State, Trained]:
+    """Up to the end of local training."""
+    plan, start = plan.after(state.round), state
+    drawn = _draw_cohort(plan, federation, state)
+    cohort = _under_attack(plan, drawn)
+    state = _begin(plan, state, server_view(plan, federation, state.weights, state.round + 1))
+    message = plan.defense.message(state.key_for(Purpose.MESSAGE), state.defense)
+    if len(federation.attackers):
+        adversary = _adversary(plan, federation, cohort, message, state)
+        state = _prepare_attack(plan, state, adversary, cohort.attacking)
+    summed, sent, state = train_clients(plan, federation, state, message, cohort)
+    plugin_checks.require_steady(plan, start, state)
+    return state, Trained(drawn, message, summed, sent)
+
+
+def close_round(
+    plan: Plan, federation: Federation, state: State, trained: Trained
+) -> tuple[State, Record]:
+    """From the clients' updates to the new state."""
+    plan, number, start = plan.after(state.round), state.round + 1, state
+    cohort, (total, further), sent = _under_attack(plan, trained.cohort), *trained[2:]
+    server_with = functools.partial(server_view, plan, federation, number=number)
+    adversary = functools.partial(_adversary, plan, federation, cohort, trained.message)
     if plan.streams:
         outcome = finish_stream(plan, state, cohort, total, sent)
     else:
@@ -85,7 +110,11 @@ def _draw_cohort(plan: Plan, federation: Federation, state: State) -> Cohort:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(state.key_for(Purpose.DROPOUT), ids)
         sending &= jax.vmap(jax.random.uniform)(keys) >= plan.dropout
     weights = sizes if plan.weighting == "samples" else jnp.ones_like(sizes)
-    return Cohort(ids, sending, sending & scheduled[ids] & plan.under_attack, weights, drawn)
+    return Cohort(ids, sending, sending & scheduled[ids], weights, drawn)
+
+
+def _under_attack(plan: Plan, cohort: Cohort) -> Cohort:
+    return cohort._replace(attacking=cohort.attacking & plan.under_attack)
 
 
 def _begin(plan: Plan, state: State, server: Server) -> State:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -183,7 +183,10 @@ class Simulation:
         with self._as_it_is_now(*_IN_PRETRAINING):
             state = self._first_state(clean, key, start.weights)
         state = dataclasses.replace(state, round=self._place(np.int32(start.round)))
-        rounds, done = Rounds(self._in_form(clean), self.federation), start.round
+        rounds, done = (
+            Rounds(self._in_form(clean), self.federation, self._as_it_is_now),
+            start.round,
+        )
         while done < self.experiment.pretrain_rounds:
             with self._as_it_is_now(*_IN_PRETRAINING):
                 state, played = rounds.play(state, self.experiment.pretrain_rounds - done)
@@ -287,7 +290,7 @@ class Simulation:
 
     @functools.cached_property
     def _rounds(self) -> Rounds:
-        return Rounds(self._in_form(self.plan), self.federation, self._is_due)
+        return Rounds(self._in_form(self.plan), self.federation, self._as_it_is_now, self._is_due)
 
     @in_float32
     def _in_form(self, plan: Plan, runs: int = 1) -> Plan:
@@ -371,12 +374,14 @@ class Simulation:
             return self._place(stored_programs.call(_draw, *given))
 
     @contextlib.contextmanager
-    def _as_it_is_now(self, *names: str) -> Iterator[None]:
+    def _as_it_is_now(self, *names: str, but: Sequence[str] = ()) -> Iterator[None]:
         """Programs in the block are in float32, and reused only if these plug-ins are unchanged.
 
-        With no names that is all of them. The model always counts, as a static argument.
+        With no names that is all of them, `but` these. The model always counts, as a static
+        argument.
         """
-        found = tuple(x for name, x in self.fingerprints.items() if name in names or not names)
+        counted = set(names or self.fingerprints) - set(but)
+        found = tuple(x for name, x in self.fingerprints.items() if name in counted)
         is_plain = not self.fingerprints and not self.plan.placement.is_eager
         with (
             jax.enable_x64(False),

@@ -27,8 +27,11 @@ class Dispatcher:
     placement: Placement
     _pace: float | None = None  # The seconds of a round; None before the first.
 
-    def run(self, state: Any, most: int) -> tuple[Any, float]:
-        """Asks for at least one round and at most `most`. Returns the result and its seconds."""
+    def run(self, state: Any, most: int, *, waits: bool = True) -> tuple[Any, float]:
+        """Asks for at least one round and at most `most`. Returns the result and its seconds.
+
+        Unless it `waits`, only its first call does; the next program's seconds then hold the rest.
+        """
         if self._pace is None and not self.placement.is_eager:  # Before the clock starts.
             self._compile(state)
         count, started = self._count(most), time.perf_counter()
@@ -36,7 +39,9 @@ class Dispatcher:
         if self.placement.is_eager:  # As a compiled program would get them.
             arguments = jax.tree.map(jnp.asarray, arguments)
         with jax.disable_jit(self.placement.is_eager):
-            result = jax.block_until_ready(stored_programs.call(compiled, *arguments))
+            result = stored_programs.call(compiled, *arguments)
+        if waits or self._pace is None:
+            jax.block_until_ready(result)
         seconds = time.perf_counter() - started
         self._pace = seconds / count
         return result, seconds

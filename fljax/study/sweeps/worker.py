@@ -12,7 +12,9 @@ import cloudpickle
 import jax
 
 from fljax import data
+from fljax.engine import halves
 from fljax.engine.experiment import Experiment, source_of
+from fljax.engine.plan import Plan
 from fljax.engine.programs import release_rounds
 from fljax.engine.simulation import Metrics, Simulation
 from fljax.runtime.compilation_cache import keep_compiled_programs
@@ -28,6 +30,9 @@ from fljax.study.sweeps.planning import explain
 from fljax.values import require
 
 _PROGRAMS_BETWEEN_PURGES = 30  # Smaller programs, such as evaluation, are worth keeping for longer.
+_MOST_TRAININGS = (
+    6  # Programs of local training, which rules share. A table has one for each backdoor.
+)
 
 
 class Task(NamedTuple):
@@ -70,6 +75,7 @@ class _Process:
 
     id: int | None = None  # Of the process in which JAX started.
     programs: list[Any] = dataclasses.field(default_factory=list)  # Since the last purge.
+    trainings: set[Any] = dataclasses.field(default_factory=set)
     datasets: dict[str, data.Dataset] = dataclasses.field(default_factory=dict)
     # Two runs at once on the same devices could each wait for the other's collectives.
     turn: Any = dataclasses.field(default_factory=threading.Lock)
@@ -83,6 +89,14 @@ class _Process:
             self.programs.clear()
             jax.clear_caches()
         self.programs.append(program)
+
+    def make_room_for(self, plan: Plan) -> None:
+        self.switch_to(jax.tree.structure(plan))
+        needed = {jax.tree.structure(halves.training_plan(plan))}
+        self.trainings |= needed
+        if len(self.trainings) > _MOST_TRAININGS:
+            self.trainings = needed
+            halves.run_training.clear_cache()  # type: ignore[attr-defined]
 
 
 _PROCESS = _Process()
@@ -99,7 +113,7 @@ def attempt(
     """Returns why the run failed, if it did."""
     try:
         simulation = _simulation(task, dataset())
-        _PROCESS.switch_to(jax.tree.structure(simulation.plan))
+        _PROCESS.make_room_for(simulation.plan)
         run_simulation(
             simulation,
             task.folder,
