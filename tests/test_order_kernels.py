@@ -10,7 +10,7 @@ import pytest
 from helpers import ONE_SHOT_ATTACKS, ONE_SHOT_RULES, assert_close
 
 from fljax import aggregators, attacks
-from fljax.kernels import matrix, sorting
+from fljax.kernels import matrix, selection, sorting
 from fljax.kernels.matrix import Matrix
 from fljax.kernels.sorting import Window, above_rank
 
@@ -21,6 +21,26 @@ LARGEST = sorting._LARGEST_FUSED
 def test_the_network_sorts_all_zeros_and_ones_and_so_everything(count):
     columns = np.array(list(itertools.product([0, 1], repeat=count)), np.uint32).T
     np.testing.assert_array_equal(jax.jit(sorting._sort)(columns), np.sort(columns, axis=0))
+
+
+@pytest.mark.parametrize("count", [65, 1025, 33_000])
+def test_the_search_finds_the_key_that_a_sort_does(count):
+    rng = np.random.default_rng(count)
+    edges = np.uint32([0, 1, 2**15 - 1, 2**15, 2**16 - 1, 2**16, 2**31 - 1, 2**31, 2**32 - 1])
+    anything = rng.integers(2**32, size=(count, 4), dtype=np.uint32)
+    keys = np.hstack([anything, anything >> 14, rng.choice(edges, (count, 4))])
+    search = jax.jit(lambda keys, rank: selection.at_rank(selection.grouped(keys), rank))
+    for rank in (0, count - 1, *rng.integers(count, size=8).tolist()):
+        np.testing.assert_array_equal(search(keys, rank), np.sort(keys, axis=0)[rank])
+
+
+def test_a_tall_median_is_exact_and_ignores_outliers_of_any_size():
+    rows = np.random.default_rng(0).normal(size=(100, 50)).astype(np.float32)
+    rows[:30], rows[30:40], rows[:, 0] = 3e38, -np.inf, 1.5
+    median = jax.jit(lambda mask: Window.median(mask).mean(rows))
+    for count in (100, 99):
+        np.testing.assert_array_equal(median(np.arange(100) < count), np.median(rows[:count], 0))
+    assert not median(np.zeros(100, bool)).any()
 
 
 @pytest.mark.parametrize("count", [2, 7, 33, LARGEST + 1, 1000])

@@ -1,4 +1,4 @@
-"""Order statistics of every column of a matrix, by Batcher's odd-even merge sort.
+"""Order statistics of every column of a matrix, by Batcher's odd-even merge sort or by a search.
 
 Values are sorted as integer keys, whose minimum is one instruction; a float's must handle NaN.
 """
@@ -13,12 +13,13 @@ import numpy as np
 
 from fljax.kernels.layout import unfused
 from fljax.kernels.matrix import Matrix, count_by_row, matmul
+from fljax.kernels.selection import LAST, at_rank, count_below, fold, grouped
 
 # Up to this many rows, XLA fuses a whole network into one pass. Beyond, it exceeds its 128
-# operands of a fusion, and then compiles for a minute.
+# operands of a fusion, and then compiles for a minute. A search takes over there.
 _LARGEST_FUSED = 64
-_LOOP_CELLS = 2**16
-_SIGN, _LAST = np.uint32(2**31), np.uint32(2**32 - 1)
+_LOOP_CELLS = 2**18
+_SIGN = np.uint32(2**31)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,11 +52,12 @@ class Window:
             return jnp.zeros(rows.shape[1:], rows.dtype)
         if len(rows) <= _LARGEST_FUSED:
             return self._mean_in_one_pass(rows)[0]
-        return Matrix.of(rows).per_column(self._mean_by_stages, cells=_LOOP_CELLS)
+        return Matrix.of(rows).per_column(self._mean_by_search, cells=_LOOP_CELLS)
 
     def shares(self, rows: jax.Array) -> jax.Array:
         """Each value's coefficient in its column's mean, `[n, d]`. Equal values share alike."""
-        keys = self._keys(rows, self.mask[:, None], self._centre_by_stages(rows))
+        centre = Window.median(self.mask)._mean_by_sorting(rows) if self.near_median else None
+        keys = self._keys(rows, self.mask[:, None], centre)
         rising = _sort(keys)
         first, last = rising[self.low], rising[jnp.maximum(self.high - 1, 0)]
 
@@ -91,20 +93,40 @@ class Window:
         total = sum(jnp.where(inside[i], self._values(key), 0) for i, key in enumerate(keys))
         return total / self._size + (0 if centre is None else centre)
 
-    def _mean_by_stages(self, rows: jax.Array) -> jax.Array:
-        centre = self._centre_by_stages(rows)
-        rising = self._values(_sort(self._keys(rows, self.mask[:, None], centre)))
-        total = matmul(jnp.ones(len(rows)), jnp.where(self._inside[:, None], rising, 0))
+    def _mean_by_search(self, rows: jax.Array) -> jax.Array:
+        centre = Window.median(self.mask)._mean_by_search(rows) if self.near_median else None
+        keys = grouped(self._keys(rows, self.mask[:, None], centre))
+        first = at_rank(keys, self.low)
+        up_to_first = jnp.minimum(count_below(keys, first + 1), self.high) - self.low
+
+        def with_the_next() -> jax.Array:
+            above = fold(jnp.minimum, lambda row, x: jnp.where(row > x, row, LAST), keys, first)
+            return self._times(self.high - self.low - up_to_first, above)
+
+        def up_to_the_last() -> jax.Array:
+            def between(row: jax.Array, first: jax.Array, last: jax.Array) -> jax.Array:
+                return jnp.where((row > first) & (row < last), self._values(row), 0)
+
+            last = at_rank(keys, self.high - 1)
+            copies = (self.high - count_below(keys, last)) * (last > first)
+            return fold(jnp.add, between, keys, first, last) + self._times(copies, last)
+
+        rest = jax.lax.cond(self.high - self.low <= 2, with_the_next, up_to_the_last)
+        total = jnp.where(self.high > self.low, self._times(up_to_first, first) + rest, 0)
         return total / self._size + (0 if centre is None else centre)
 
-    def _centre_by_stages(self, rows: jax.Array) -> jax.Array | None:
-        return Window.median(self.mask)._mean_by_stages(rows) if self.near_median else None
+    def _times(self, count: jax.Array, keys: jax.Array) -> jax.Array:
+        return jnp.where(count > 0, count * self._values(keys), 0)
+
+    def _mean_by_sorting(self, rows: jax.Array) -> jax.Array:
+        rising = self._values(_sort(self._keys(rows, self.mask[:, None], None)))
+        return matmul(jnp.ones(len(rows)), jnp.where(self._inside[:, None], rising, 0)) / self._size
 
     def _keys(self, values: jax.Array, valid: jax.Array, centre: jax.Array | None) -> jax.Array:
         if centre is None:
-            return jnp.where(valid, _rising_keys(values), _LAST)
+            return jnp.where(valid, _rising_keys(values), LAST)
         bits = (values - centre).view(jnp.uint32)
-        return jnp.where(valid, (bits << 1) | (~bits >> 31), _LAST)  # The size, then the sign.
+        return jnp.where(valid, (bits << 1) | (~bits >> 31), LAST)  # The size, then the sign.
 
     def _values(self, keys: jax.Array) -> jax.Array:
         if self.near_median:
@@ -161,7 +183,7 @@ def _least_of_top(keys: Matrix, count: Any) -> jax.Array:
         )
 
     zeros = jnp.zeros(len(sample), int)
-    start = (0, zeros.astype(jnp.uint32), jnp.full(len(sample), _LAST), zeros + keys.width, zeros)
+    start = (0, zeros.astype(jnp.uint32), jnp.full(len(sample), LAST), zeros + keys.width, zeros)
     _, _, high, at_low, _ = jax.lax.while_loop(lambda x: is_open(x).any(), narrow, start)
     return jnp.where(at_low > count, high, 0)
 
