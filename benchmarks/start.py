@@ -13,6 +13,8 @@ from absl import app
 from benchmarks import common
 
 _CASES = ("--rounds=1", "--rounds=1 --attack=dba --defense=all_targets", "--rounds=30")
+_ONE_RULE = "--rounds=1 --aggregator=median"
+_ANOTHER = "--rounds=1 --aggregator=multi_krum --attack=min_max --attackers=2"
 
 
 def _seconds(case: str, cache: str) -> float:
@@ -29,6 +31,9 @@ def main(_: Sequence[str]) -> None:
         with tempfile.TemporaryDirectory() as cache:
             cold, *warm = (_seconds(case, cache) for _ in range(1 + common.REPEATS.value))
         print(f"| `{case}` | {cold:.1f} s | {statistics.median(warm):.1f} s |", flush=True)
+    with tempfile.TemporaryDirectory() as cache:
+        first, second = (_seconds(case, cache) for case in (_ONE_RULE, _ANOTHER))
+    print(f"`{_ONE_RULE}`: {first:.1f} s cold. Then `{_ANOTHER}`: {second:.1f} s.")
 
 
 if __name__ == "__main__":
