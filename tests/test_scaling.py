@@ -294,6 +294,26 @@ def test_bfloat16_is_close_to_float32_and_keeps_weights_in_float32(tiny, digits,
     assert simulation.flags()["precision"] == "bfloat16"
 
 
+LONG_ROUND = """
+import os, fljax
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+os.environ.pop("PJRT_NPROC", None)
+fields = dict(partition="iid", clients_per_round=2, attackers=0, rounds=1, batch_size=16)
+for epochs in (1, 60):
+    fljax.run(fljax.Experiment(**fields, local_epochs=epochs), devices=2, progress=False)
+    print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.optimised
+@pytest.mark.skipif(sys.platform != "linux", reason="It chooses its cores as Linux does.")
+def test_memory_does_not_grow_during_a_long_round_on_every_core():
+    done = subprocess.run([sys.executable, "-c", LONG_ROUND], capture_output=True, check=True)
+    short, long = map(int, done.stdout.split())
+    assert long - short < 150_000  # Kilobytes. It is about 600,000 if XLA has no thread to spare.
+
+
 def test_deterministic_sets_the_flag_before_jax_starts_and_is_refused_after(tiny, as_if_on_a_gpu):
     program = (
         "import os, fljax; experiment = fljax.Experiment(model='logistic');"

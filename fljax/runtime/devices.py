@@ -86,6 +86,17 @@ def prepare(wanted: int | None, *, deterministic: bool) -> None:
     if jax.config.values["jax_num_cpu_devices"] <= 0 and "host_platform_device_count" not in flags:
         count = max(min(wanted or 0, MAX_HOST_DEVICES), min(cores(), _DEFAULT_HOST_DEVICES))
         jax.config.update("jax_num_cpu_devices", count)
+    _spare_a_thread(jax.config.values["jax_num_cpu_devices"])
+
+
+def _spare_a_thread(host_devices: int) -> None:
+    """Each host device takes one of XLA's threads, and queues small tasks for the others.
+
+    With none left over, those pile up until the round ends, by gigabytes in a long one.
+    """
+    threads = int(os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or cores())
+    if host_devices >= max(threads, 2):
+        os.environ["PJRT_NPROC"] = str(host_devices + 1)
 
 
 def choose(wanted: int | None, most: int) -> tuple[Any, ...]:
