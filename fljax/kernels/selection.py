@@ -59,7 +59,7 @@ def at_rank(keys: jax.Array, rank: Any) -> jax.Array:
 
 
 def _search(halves: jax.Array, rank: Any) -> jax.Array:
-    def try_bit(found: jax.Array, bit: jax.Array) -> tuple[jax.Array, None]:
+    def try_bit(found: jax.Array, bit: Any) -> tuple[jax.Array, None]:
         return jnp.where(count_below(halves, found + bit) <= rank, found + bit, found), None
 
     return jax.lax.scan(try_bit, jnp.full(halves.shape[-1], _HALF.min, jnp.int16), _BITS)[0]
