@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fljax.aggregators import Aggregator, Chain, FedAvg
+from fljax.aggregators import Aggregator, FedAvg
+from fljax.aggregators.base import Wrapper
 from fljax.attacks import Attack, NoAttack
 from fljax.components import overrides
 from fljax.engine.federation import Federation
@@ -25,6 +26,7 @@ from fljax.runtime.placement import Placement
 Scope = Callable[..., AbstractContextManager[None]]
 
 _MOST_BYTES = 2**29  # Of a round's updates, which the second program may have to copy.
+_EARLY_HOOKS = ("begin_round", "before_round")
 _STAND_INS = {"aggregator": FedAvg(), "attack": NoAttack()}
 _STATES = {"aggregator": ("aggregator",), "attack": ("attack", "attackers")}
 
@@ -44,9 +46,10 @@ def training_plan(plan: Plan) -> Plan:
 
 def _latecomers(plan: Plan) -> list[str]:
     rule, attack = plan.aggregator, plan.attack
-    rule = rule.inner if type(rule) is Chain else rule
+    while isinstance(rule, Wrapper) and not overrides(rule, Wrapper, *_EARLY_HOOKS):
+        rule = rule.inner
     early = {
-        "aggregator": overrides(rule, Aggregator, "begin_round", "before_round"),
+        "aggregator": overrides(rule, Aggregator, *_EARLY_HOOKS),
         "attack": attack.changes_training or overrides(attack, Attack, "prepare", "remember"),
     }
     return [name for name in early if not early[name]]
