@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -45,6 +46,14 @@ def private_cache(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     os.environ["FLJAX_CACHE"] = str((base if worker_id == "master" else base.parent) / "cache")
     fljax.keep_compiled_programs()
+
+
+@pytest.fixture(autouse=True)
+def heed_ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture(scope="session")

@@ -28,14 +28,6 @@ def rows(folder):
     return metrics.to_csv(), (folder / "clients.csv").read_text()
 
 
-@pytest.fixture(autouse=True)
-def heed_ctrl_c():
-    """A shell starts its background jobs with SIGINT ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 @pytest.fixture
 def stateful(tiny):
     changes = {"attack": "oblivion", "aggregator": "foolsgold", "server_optimizer": "adam"}
