@@ -31,7 +31,7 @@ def fold(
 ) -> jax.Array:
     """Combines `term(row, *given)` over grouped keys, to `[d]`.
 
-    The terms are spelt out, as XLA's own reduction of narrow integers is ten times slower on a CPU.
+    The terms are spelt out, as XLA's own reduction of narrow integers is far slower on a CPU.
     """
 
     def over_first_axis(keys: jax.Array, *given: Any) -> jax.Array:

@@ -30,9 +30,7 @@ from fljax.study.sweeps.planning import explain
 from fljax.values import require
 
 _PROGRAMS_BETWEEN_PURGES = 30  # Smaller programs, such as evaluation, are worth keeping for longer.
-_MOST_TRAININGS = (
-    6  # Programs of local training, which rules share. A table has one for each backdoor.
-)
+_MOST_TRAININGS = 6  # Programs of local training. Rules share one, but each backdoor has its own.
 
 
 class Task(NamedTuple):
