@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +26,7 @@ from fljax.engine import (
 from fljax.engine.evaluation import Scores, score
 from fljax.engine.experiment import Experiment, source_of, write_value
 from fljax.engine.federation import Federation, Split, with_population
+from fljax.engine.metrics import Columns, Metrics
 from fljax.engine.plan import Plan
 from fljax.engine.playing import Played, Rounds, lowered
 from fljax.engine.programs import Snapshot
@@ -40,10 +39,6 @@ from fljax.runtime.options import Options
 from fljax.runtime.placement import Placement, narrowest
 from fljax.values import Count, conform, require
 
-Metrics = dict[str, Any]
-
-
-_RATES = ("accuracy", "attack_success", "rejected")
 _IN_PRETRAINING = ("client_optimizer", "augment")
 
 
@@ -245,12 +240,12 @@ class Simulation:
 
     def scores_if_due(self, state: State) -> dict[str, float]:
         """`evaluate`, or NaN for each score if this round is not one to evaluate."""
-        return self.evaluate(state) if self._is_due(int(state.round)) else self._named(None)
+        return self.evaluate(state) if self._is_due(int(state.round)) else self._columns.named(None)
 
     @in_float32
     def evaluate(self, state: State) -> dict[str, float]:
         """Measures the global model on the test set. Rates are fractions."""
-        return self._named(jax.device_get(self._score(Snapshot.of(self.plan, state))))
+        return self._columns.named(jax.device_get(self._score(Snapshot.of(self.plan, state))))
 
     @in_float32
     def breakdown(self, state: State) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -283,6 +278,11 @@ class Simulation:
     def flags(self) -> dict[str, str]:
         """`settings`, as the text of flags."""
         return {name: write_value(value) for name, value in self.settings().items()}
+
+    @property
+    def _columns(self) -> Columns:
+        thresholds, every = self.experiment.extra_thresholds, self.options.keep_updates
+        return Columns(thresholds, self.dataset.predicts_tokens, every)
 
     @functools.cached_property
     def _test(self) -> Samples:
@@ -319,7 +319,7 @@ class Simulation:
         ]
         scores, rows = jax.device_get([x and self._score(x) for x in due]), []
         for one, snapshot, measured in zip(played, due, scores, strict=True):
-            rows.append(self._row(one, measured))
+            rows.append(self._columns.row(one, measured))
             if rows[-1]["diverged"] and snapshot:  # Evaluation showed it, after further rounds.
                 number = self._place(np.int32(one.number))
                 return dataclasses.replace(state, round=number, weights=snapshot.weights), rows
@@ -336,36 +336,6 @@ class Simulation:
         given = (snapshot.weights, backdoors, self._test, thresholds)
         with self._as_it_is_now("attack" if plan.attack.has_backdoor else "model"):
             return stored_programs.call(score, plan.model, plan.placement, *given)
-
-    def _named(self, scores: Scores | None) -> dict[str, float]:
-        suffixes = ["", *(f"@{value}" for value in self.experiment.extra_thresholds)]
-        names = ["collapsed", "loss", *(name + suffix for suffix in suffixes for name in _RATES)]
-        names += ["perplexity"] * self.dataset.predicts_tokens
-        if scores is None:
-            return dict.fromkeys(names, math.nan)
-        rates = zip(*(getattr(scores, name).rates() for name in _RATES), strict=True)
-        values = [float(scores.constant), float(scores.loss), *itertools.chain(*rates)]
-        values += [math.exp(min(float(scores.loss), 700))] * self.dataset.predicts_tokens
-        return dict(zip(names, values, strict=True))
-
-    def _row(self, played: Played, measured: Scores | None) -> Metrics:
-        roster, numbers, diverged, updates = played.record
-        if measured and not math.isfinite(measured.loss):
-            measured, diverged = None, True
-        scores = self._named(measured)
-        every = self.options.keep_updates
-        is_kept = every and played.number % every == 0
-        return {
-            "round": played.number,
-            **{name: scores.pop(name) for name in ("accuracy", "attack_success", "loss")},
-            "seconds": played.seconds,
-            "attackers": int(roster.attacker.sum()),
-            **scores,
-            **{name: value.item() for name, value in numbers.items()},
-            "diverged": bool(diverged),
-            "clients": {k: v for k, v in roster._asdict().items() if v is not None},
-            **({"updates": np.asarray(updates)} if is_kept else {}),
-        }
 
     @in_float32
     def _draws(self) -> tuple[jax.Array, jax.Array, Weights]:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from fljax.arrays import in_float32
 from fljax.data import Samples
+from fljax.engine.metrics import Metrics
 from fljax.engine.playing import Batch
-from fljax.engine.simulation import Metrics, Simulation
+from fljax.engine.simulation import Simulation
 from fljax.engine.state import State
 from fljax.runtime.placement import narrowest
 

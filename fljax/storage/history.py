@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from fljax import archive
+from fljax.engine.metrics import Metrics
 from fljax.engine.record import Roster
-from fljax.engine.simulation import Metrics
 
 _FIRST_COLUMNS = ["round", "accuracy", "attack_success", "loss", "seconds"]
 

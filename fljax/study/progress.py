@@ -7,7 +7,7 @@ from typing import Self
 
 from tqdm import tqdm
 
-from fljax.engine.simulation import Metrics
+from fljax.engine.metrics import Metrics
 from fljax.reports.wording import percent
 
 _BAR = "{desc} |{bar}| {n_fmt}/{total_fmt}{postfix}"

@@ -14,7 +14,8 @@ import pandas as pd
 
 from fljax import archive
 from fljax.data import encoding
-from fljax.engine.simulation import DivergedInPretraining, Metrics, Simulation
+from fljax.engine.metrics import Metrics
+from fljax.engine.simulation import DivergedInPretraining, Simulation
 from fljax.engine.state import State
 from fljax.models import Weights
 from fljax.runtime import hosts

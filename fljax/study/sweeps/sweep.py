@@ -16,7 +16,7 @@ import jax
 import pandas as pd
 
 from fljax.engine.experiment import Experiment
-from fljax.engine.simulation import Metrics
+from fljax.engine.metrics import Metrics
 from fljax.kernels.layout import on_cpu
 from fljax.reports import table
 from fljax.reports.report import report

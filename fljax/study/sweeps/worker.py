@@ -14,9 +14,10 @@ import jax
 from fljax import data
 from fljax.engine import halves
 from fljax.engine.experiment import Experiment, source_of
+from fljax.engine.metrics import Metrics
 from fljax.engine.plan import Plan
 from fljax.engine.programs import release_rounds
-from fljax.engine.simulation import Metrics, Simulation
+from fljax.engine.simulation import Simulation
 from fljax.runtime.compilation_cache import keep_compiled_programs
 from fljax.runtime.options import Options
 from fljax.storage import files
