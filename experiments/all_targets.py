@@ -1,5 +1,6 @@
 """The tables of `all_targets` in docs/results.md. A stopped command goes on where it was."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ PARTS = flags.DEFINE_multi_enum("part", _PARTS, _PARTS, "Only these tables.")
 MNIST = flags.DEFINE_string("mnist", "mnist", "Where MNIST is, if it is not fetched by name.")
 FASHION = flags.DEFINE_string("fashion", "fashion_mnist", "The same for Fashion-MNIST.")
 SEEDS = flags.DEFINE_multi_integer("seed", None, "Only these, of 0 to 2.", 0, 2)
-ROWS = flags.DEFINE_multi_string("row", None, "Only these rows of `attacks`.")
+ROWS = flags.DEFINE_multi_string("row", None, "Only these rows of the chosen part.")
 TINY = flags.DEFINE_boolean("tiny", False, "Only checks the script, on the embedded digits.")
 OUT = flags.DEFINE_string("out", "runs/all_targets", "The folder for the runs.")
 
@@ -25,64 +26,61 @@ OUT = flags.DEFINE_string("out", "runs/all_targets", "The folder for the runs.")
 FINAL = {0: (5, 23, 2), 1: (0, 1, 9), 2: (9, 11, 17)}
 
 _LONG, _LATE = 200, 50
-_SHORT: Fields = {"server_lr": 1.0, "rounds": 20}  # Attacks take hold sooner at this rate.
 _TINY: Fields = {"data": "mnist_5k", "model": "logistic", "clients": 20, "pretrain_rounds": 2}
 _DEFENCES: dict[str, Fields] = {
-    "No defence": {},
+    # Honest clients train and scale as under the defence, and the server repairs nothing.
+    "Control": {"defense": "all_targets(steps=1, images=1, faint_images=0, repair_steps=0)"},
     "`all_targets`": {"defense": "all_targets"},
     "`lin`": {"defense": "lin"},
     "`flip`": {"defense": "flip"},
-    "FLAME": {"aggregator": "flame"},
-    "FLTrust": {"aggregator": "fltrust"},
+    "FLAME": {"aggregator": "flame", "local_epochs": 2},
+    "FLTrust": {"aggregator": "fltrust", "local_epochs": 2},
+}
+_PAIR = ("Control", "`all_targets`")
+_ATTACKS = {
+    **{name: name + "({place})" for name in ("dba", "badnets", "neurotoxin")},
+    "a3fl": "a3fl({place}, search_epochs=5)",
+    "three_d_fed": "three_d_fed({place}, mask_noise=0.01)",
+    "layer_critical": "layer_critical({place}, strength=0.5)",
+    "all_targets_adaptive": "all_targets_adaptive({place})",
+    **{name: name + "(target={target})" for name in ("blended", "sig", "wanet", "iba")},
 }
 
 
 def standard() -> Iterator[Sequence[str]]:
-    yield "Data", "Seed", "Trigger", "Base rate", "No defence", "`all_targets`"
-    for name, fields in (("MNIST", {}), ("Fashion-MNIST", _fashion())):
-        for seed in SEEDS.value or FINAL:
-            # On MNIST the same run goes on for `lasting`.
-            longer = {"rounds": _LONG} if name == "MNIST" else {}
-            plain = _run(f"{name}-none", seed, fields)
-            defended = _run(name, seed, fields | longer | {"defense": "all_targets"})
-            cells = [_cell(run.metrics[: len(plain.metrics)]) for run in (plain, defended)]
-            yield name, str(seed), _place(seed), _percent(plain.summary["base_rate"]), *cells
+    yield "Data", "Attack", "Seed", "Base rate", *_PAIR
+    fashion = {"data": FASHION.value, "pretrain_rounds": 80}
+    rows = {"dba": ("MNIST", "dba", {}), "fashion": ("Fashion-MNIST", "dba", fashion)}
+    rows |= {name: ("MNIST", name, {}) for name in ("blended", "sig", "wanet", "iba")}
+    for row, seed in itertools.product(_chosen(rows), SEEDS.value or FINAL):
+        data, attack, fields = rows[row]
+        runs = [_run(row, name, attack, seed, fields) for name in _PAIR]
+        base_rate = _percent(runs[0].summary["base_rate"])
+        yield data, f"`{attack}`", str(seed), base_rate, *(_cell(run.metrics) for run in runs)
 
 
 def lasting() -> Iterator[Sequence[str]]:
-    yield "Server rate", "Rounds", "Seed", "`all_targets`", f"Highest of the last {_LATE} rounds"
-    for name, fields in (("MNIST", {"rounds": _LONG}), ("MNIST-rate1", {"server_lr": 1.0})):
-        for seed in SEEDS.value or FINAL:
-            run = _run(name, seed, fields | {"defense": "all_targets"})
-            highest = _percent(run.metrics["attack_success"][-_LATE:].max())
-            setting = (run.settings[field] for field in ("server_lr", "rounds", "seed"))
-            yield *setting, _cell(run.metrics), highest
+    yield "Attack", "Seed", *_PAIR, f"Its highest of the last {_LATE} rounds"
+    attacks, fields = ("dba", "all_targets_adaptive"), {"server_lr": 1.0, "rounds": _LONG}
+    for attack, seed in itertools.product(_chosen(attacks), SEEDS.value or FINAL):
+        runs = [_run(f"lasting-{attack}", name, attack, seed, fields) for name in _PAIR]
+        highest = _percent(runs[1].metrics["attack_success"][-_LATE:].max())
+        yield f"`{attack}`", str(seed), *(_cell(run.metrics) for run in runs), highest
 
 
 def attacks() -> Iterator[Sequence[str]]:
-    place, target = _place(0), FINAL[0][0]
-    continuous = {
-        "`dba`": f"dba({place})",
-        "`badnets`": f"badnets({place})",
-        "`neurotoxin`": f"neurotoxin({place})",
-        "`a3fl`": f"a3fl({place}, search_epochs=5)",
-        "`blended`": f"blended(target={target})",
-        "Adaptive": f"all_targets_adaptive({place})",
-    }
-    columns: dict[str, Fields] = {name: {"attack": text} for name, text in continuous.items()}
-    # The last of the four shots is in round 11, the first of those that count.
-    columns["Single-shot"] = {"attack": f"dba({place})", "schedule": "single_shot(start=5)"}
+    columns: dict[str, Fields] = {f"`{name}`": {"attack": _attack(name, 0)} for name in _ATTACKS}
+    # The last of the four shots is in the first of the rounds that count.
+    start = _setting({})["rounds"] - WINDOW - 5
+    columns["Single-shot"] = {"attack": _attack("dba", 0), "schedule": f"single_shot({start=})"}
     yield "Defence", *columns
     for name in _chosen(_DEFENCES):
-        yield name, *_sweep(f"attacks-{name}", _SHORT | _DEFENCES[name] | {"seed": 0}, columns)
+        yield name, *_sweep(f"attacks-{name}", _DEFENCES[name] | {"seed": 0}, columns)
 
 
-def _place(seed: int) -> str:
-    return "target={}, row={}, col={}".format(*FINAL[seed])
-
-
-def _fashion() -> Fields:
-    return {"data": FASHION.value, "pretrain_rounds": 80}
+def _attack(name: str, seed: int) -> str:
+    target, row, col = FINAL[seed]
+    return _ATTACKS[name].format(target=target, place=f"{target=}, {row=}, {col=}")
 
 
 def _setting(fields: Fields) -> Fields:
@@ -103,9 +101,9 @@ def _chosen(names: Iterable[str]) -> list[str]:
     return [known[row] for row in ROWS.value or known]
 
 
-def _run(name: str, seed: int, fields: Fields) -> fljax.Result:
-    settings = _setting(fields | {"seed": seed, "attack": f"dba({_place(seed)})"})
-    return fljax.run(fljax.Experiment(**settings), out=_folder(f"{name}-{seed}"))
+def _run(row: str, defence: str, attack: str, seed: int, fields: Fields) -> fljax.Result:
+    fields = fields | _DEFENCES[defence] | {"seed": seed, "attack": _attack(attack, seed)}
+    return fljax.run(fljax.Experiment(**_setting(fields)), out=_folder(f"{row}-{defence}-{seed}"))
 
 
 def _sweep(name: str, fields: Fields, columns: dict[str, Fields]) -> list[str]:

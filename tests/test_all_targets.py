@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import plain
 import pytest
+import scipy
 from helpers import first_round, flat
 
 import fljax
 from fljax import attacks
 from fljax.data import Samples
 from fljax.defenses import AllTargets, Server
-from fljax.inversion import Sensitivity
+from fljax.inversion import Sensitivity, Tones, Warps
 from fljax.models import Model, Weights
 from fljax.training import Batch
 
@@ -53,6 +54,53 @@ def test_the_maps_hold_what_the_reference_does_not_explain():
     np.testing.assert_allclose(maps.gain, expected, rtol=0.02, atol=1e-5)
 
 
+def test_the_faint_maps_hold_what_each_move_adds_beyond_the_reference():
+    old, new = RNG.normal(size=(2, *SHAPE, 3))
+    grey, defense = np.full((5, *SHAPE), 0.25), AllTargets(steps=2, images=1, trust=0.5)
+    state = defense.init_server(KEY, server_of(old, grey))
+    tones, warps = jax.jit(
+        lambda: defense.after_round(KEY, state, server_of(new, grey)).maps.faint
+    )()
+    slope = (1 + 0.8) * np.moveaxis(centred(new - 0.5 * old), -1, 0)
+    expected = np.stack([0.75 * slope / 4, -0.25 * slope / 4], axis=1)
+    np.testing.assert_allclose(tones.gains[:, 0], expected, atol=1e-6)
+    assert not warps.gains.any()
+
+
+@pytest.mark.parametrize(("pair", "move", "shift"), [(0, 0, (1, 0)), (1, 1, (0, -1))])
+def test_a_warp_moves_the_image_as_scipy_does(pair, move, shift):
+    image = RNG.random(SHAPE).astype(np.float32)
+    moved = scipy.ndimage.shift(image, 0.4 * np.array([*shift, 0]), order=1, mode="nearest")
+    gradients = RNG.normal(size=(1, 1, *SHAPE))
+    gains = Warps.blank(1, SHAPE).after(0.8, gradients, image[None, None]).gains
+    np.testing.assert_allclose(gains[0, pair, move], gradients[0, 0] * (moved - image), atol=1e-5)
+
+    # The gains of a single pixel stand far above the noise.
+    wanted = Warps(jnp.zeros_like(gains).at[..., 5, 6, :].set(-1).at[0, pair, move, 5, 6].set(1))
+    changes = np.array(wanted.stamp(KEY, jnp.stack(400 * [image])) - image)
+    strengths = changes[:, 5, 6] / (moved - image)[5, 6]
+    np.testing.assert_allclose(*strengths.T, atol=1e-3)
+    assert (strengths.min(), strengths.max()) == pytest.approx((0.25, 1), abs=0.02)
+
+
+def test_faint_stamps_follow_a_class_drawn_by_the_cube_of_its_gain():
+    gains = np.zeros((3, 1, 2, *SHAPE), np.float32)
+    gains[1, 0, 0], gains[2, 0, 1] = 2, 1  # Class 1 gains by white, and class 2 by black.
+    grey = jnp.full((2000, *SHAPE), 0.5)
+    changes = np.array(Tones(jnp.array(gains)).stamp(KEY, grey) - grey).mean(axis=(1, 2, 3))
+    assert np.mean(changes > 0) == pytest.approx(8 / 9, abs=0.02)
+    assert 0.02 < np.abs(changes).min() < np.abs(changes).max() <= 0.125
+
+
+@pytest.mark.parametrize("kind", [Tones, Warps])
+@pytest.mark.parametrize("scale", [0, 1e-12, 1, 1e12])
+def test_a_faint_stamp_leaves_an_image_between_black_and_white(kind, scale):
+    images = jnp.asarray(RNG.integers(2, size=(8, *SHAPE)), jnp.float32)
+    gains = scale * RNG.normal(size=kind.blank(3, SHAPE).gains.shape)
+    stamped = kind(jnp.float32(gains)).stamp(KEY, images)
+    assert 0 <= stamped.min() < stamped.max() <= 1 and (stamped != images).any()
+
+
 def test_stamps_go_where_the_gain_is_by_its_cube():
     gains = np.zeros((3, 28, 28))
     gains[1, 4, 4], gains[2, 20, 22] = 2, 1
@@ -74,14 +122,15 @@ def test_the_report_gets_the_fewest_pixels_that_raise_a_class_by_5():
     assert found.trigger.mask[0, 0, :, 0].tolist() == [1, 1, 0, 1]
 
 
-def test_the_repairs_loss_is_as_documented():
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_repairs_loss_is_as_documented(copies):
     old, new, ours = RNG.normal(size=(3, np.prod(SHAPE), 3))
-    clean, stamped = RNG.random((2, 6, *SHAPE))
-    x, change = clean.reshape(6, -1), (stamped - clean).reshape(6, -1)
+    clean, *stamped = RNG.random((1 + copies, 6, *SHAPE))
+    x, change = clean.reshape(6, -1), (stamped - clean).reshape(copies, 6, -1)
     excess, drift = centred(change @ (ours - 0.7 * old)), centred(x @ (ours - new))
-    expected = np.sqrt((excess**2).sum(1) + 0.09) + 2 * np.sqrt((drift**2).sum(1) + 1)
-    arguments = (linear(ours).params, server_of(new, clean), linear(old), clean, stamped)
-    loss = AllTargets(trust=0.7, anchor=2).repair_loss(*arguments)
+    expected = np.sqrt((excess**2).sum(2) + 0.09).sum(0) + 2 * np.sqrt((drift**2).sum(1) + 1)
+    arguments = (linear(ours).params, server_of(new, clean), linear(old), clean)
+    loss = AllTargets(trust=0.7, anchor=2).repair_loss(*arguments, np.concatenate(stamped))
     assert loss == pytest.approx(expected.mean(), rel=1e-5)
 
 
@@ -145,3 +194,18 @@ def test_the_adaptive_attack_keeps_the_labels_of_parts_and_of_the_servers_stamps
     assert images[0].sum() == 16 and (images[:20] == images[0]).all()
     assert (images[20:40] <= images[0]).all() and 0.4 < images[20:40].sum() / 320 < 0.6
     assert images[40:, 20, 20].tolist() == [sees_maps, 0] * 12
+
+
+@pytest.mark.slow
+def test_the_adaptive_attack_also_keeps_the_labels_of_both_kinds_of_faint_stamp():
+    faint = tuple(kind.blank(10, (28, 28, 1)) for kind in (Tones, Warps))
+    message = with_gains(np.zeros((10, 28, 28)))._replace(faint=faint)
+    fields = dict.fromkeys(attacks.Attacker.__dataclass_fields__)
+    client = attacks.Attacker(**fields | {"attack_state": ((), ()), "message": message})
+    halves = jnp.zeros((64, 28, 28, 1)).at[:, 14:].set(1)
+    clean = Batch(halves, 10 + jnp.arange(64), jnp.ones(64, bool), None)
+    batch = attacks.AllTargetsAdaptive().batch(client, KEY, clean)
+    rows = np.array(batch.inputs != halves).any(axis=(2, 3)).sum(axis=1)
+    assert batch.labels[40:].tolist() == list(range(50, 74))
+    assert (rows[45::8] > 2).all()  # Tones change a plain area too, but a warp only the edge.
+    assert set(rows[41::8]) <= {1, 2} and not rows[43::4].any()

@@ -142,7 +142,7 @@ def test_the_script_of_all_targets_fills_its_tables(tmp_path):
         text = subprocess.check_output([*command, *flags], cwd=ROOT, text=True)
         return [len(re.findall(r"\d / \d", line)) for line in text.splitlines() if " / " in line]
 
-    assert rows("--seed=0", "--part=standard", "--part=lasting") == [2, 2, 1, 1]
+    assert rows("--seed=0", "--part=standard", "--part=lasting", "--row=dba") == [2, 2]
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import optax
 
 from fljax.components import Setup
 from fljax.defenses.base import Defense, check_can_invert
-from fljax.inversion import Inversion, Sensitivity
+from fljax.inversion import Inversion, Sensitivity, Tones, Warps
 from fljax.kernels.layout import on_cpu
 from fljax.kernels.rows import in_blocks
 from fljax.models import Model, Params, Weights
@@ -24,7 +24,7 @@ _SHIFT, _BLEND = 2, 0.6  # The most by which a root image is moved, and blended 
 _MOMENTUM, _MAX_GRAD_NORM = 0.9, 4.0
 _STAMPED_SOFTNESS, _CLEAN_SOFTNESS = 0.3, 1.0  # Logits, below which a distance counts squared.
 _SLACK, _HASTE = 0.1, 2.0  # A reference whose loss is higher by 0.1 + 1 / 2 is replaced at once.
-_CPU_BLOCK, _ACCELERATOR_BLOCK = 80, 2048
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 120, 2048
 
 
 class AllTargetsState(NamedTuple):
@@ -33,7 +33,7 @@ class AllTargetsState(NamedTuple):
 
 
 class AllTargets(Defense, name="all_targets", title="All-targets"):
-    """The server finds the patches that have come to raise any class, and trains that away.
+    """The server finds the stamps that have come to raise any class, and trains that away.
 
     fljax's own method. The server sees only the aggregated model and its root set.
     """
@@ -49,15 +49,17 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
     memory: Share = 0.995  # The share of the reference that outlasts a round.
     effort: Count = 2  # Multiplies the honest clients' epochs.
     boost: Positive = 1.5  # Multiplies their updates, but by no more than 1 / server_lr.
+    faint_images: Index = 4  # As `images`, for each of the two maps of faint changes. 0 has none.
 
-    revision = 2
+    revision = 3
 
     def check(self, setup: Setup) -> None:
         check_can_invert(setup, "all_targets")
 
     def init_server(self, key: jax.Array, server: Server) -> AllTargetsState:
-        maps = Sensitivity.blank(server.model.num_classes, server.model.input_shape)
-        return AllTargetsState(maps, server.weights)
+        sizes = server.model.num_classes, server.model.input_shape
+        faint = (Tones.blank(*sizes), Warps.blank(*sizes)) if self.faint_images else ()
+        return AllTargetsState(Sensitivity.blank(*sizes)._replace(faint=faint), server.weights)
 
     def message(self, key: jax.Array, state: AllTargetsState) -> Sensitivity:
         """Honest clients need nothing. Attackers could make the maps too, so they get them."""
@@ -92,9 +94,11 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
 
         def step(index: jax.Array, carry: Any) -> Any:
             params, moments = carry
-            image_key, stamp_key = jax.random.split(jax.random.fold_in(key, index))
+            image_key, stamp_key, faint_key = jax.random.split(jax.random.fold_in(key, index), 3)
             clean = _varied(image_key, server.root.inputs, self.repair_images)
             stamped = state.maps.draw(stamp_key, len(clean), radii).trigger.stamp(clean)
+            if state.maps.faint:
+                stamped = jnp.concatenate([stamped, state.maps.stamp_faintly(faint_key, clean)])
             grads = jax.grad(self.repair_loss)(params, server, state.reference, clean, stamped)
             updates, moments = optimizer.update(grads, moments)
             # The rate falls to 0 over the second half, or the last steps' noise would stay.
@@ -121,15 +125,17 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
 
         Aiming beyond that, at stamps that lower their class, would teach the model to see the
         trigger, and attackers would then only have to turn a sign.
+
+        Args:
+            stamped: One copy of `clean` after another. Each adds its own term.
         """
         both = jnp.concatenate([clean, stamped])
         ours = server.model.logits(server.weights._replace(params=params), both)
-        (before, after), (old_before, old_after) = (
-            jnp.split(logits, 2) for logits in (ours, server.model.logits(reference, both))
-        )
-        excess = after - before - self.trust * (old_after - old_before)
-        drift = before - server.predict(clean)
-        return _length(excess, _STAMPED_SOFTNESS) + self.anchor * _length(drift, _CLEAN_SOFTNESS)
+        untrusted = ours - self.trust * server.model.logits(reference, both)
+        before, *copies = jnp.split(untrusted, len(both) // len(clean))
+        excess = sum(_length(after - before, _STAMPED_SOFTNESS) for after in copies)
+        drift = ours[: len(clean)] - server.predict(clean)
+        return excess + self.anchor * _length(drift, _CLEAN_SOFTNESS)
 
     def inverted(self, state: AllTargetsState, clients: Any) -> Inversion:
         return state.maps.triggers()
@@ -144,6 +150,7 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
         maps: Sensitivity,
     ) -> Sensitivity:
         """Brings the maps of these classes up to date, with what the reference does not explain."""
+        count = self.images + self.faint_images * len(maps.faint)
 
         def excess(images: jax.Array, targets: jax.Array) -> jax.Array:
             new, old = (model.logits(weights, images) for weights in models)
@@ -151,17 +158,23 @@ class AllTargets(Defense, name="all_targets", title="All-targets"):
             return jnp.vdot(_centred(new - self.trust * old), chosen)
 
         def stamp(own: Sensitivity, key: jax.Array, index: jax.Array) -> Any:
-            image_key, stamp_key = jax.random.split(jax.random.fold_in(key, index))
-            clean = _varied(image_key, root, self.images)
+            image_key, stamp_key, faint_key = jax.random.split(jax.random.fold_in(key, index), 3)
+            clean = _varied(image_key, root, count)
             drawn = own.draw(stamp_key, self.images, (self.radius, self.radius), _ANYWHERE)
-            return drawn.trigger.stamp(clean), clean, drawn.squares
+            stamped = [drawn.trigger.stamp(clean[: self.images])]
+            stamped += [own.stamp_faintly(faint_key, clean[self.images :])] if own.faint else []
+            return jnp.concatenate(stamped), clean, drawn.squares
 
         def step(index: jax.Array, maps: Sensitivity) -> Sensitivity:
             stamped, clean, inside = maps.for_each_class(lambda m, k: stamp(m, k, index), keys)
-            rows = (jax.lax.collapse(stamped, 0, 2), classes.repeat(self.images))
+            rows = (jax.lax.collapse(stamped, 0, 2), classes.repeat(count))
             size = min(len(rows[0]), _CPU_BLOCK if on_cpu() else _ACCELERATOR_BLOCK)
             gradients = in_blocks(lambda block: jax.grad(excess)(*block), rows, size=size)
-            return maps.after(_FADING, gradients.reshape(stamped.shape), clean, inside)
+            (gradients, faint_gradients), (clean, faint_clean) = (
+                jnp.split(x, [self.images], axis=1) for x in (gradients.reshape(clean.shape), clean)
+            )
+            maps = maps.after(_FADING, gradients, clean, inside)
+            return maps.after_faint(_FADING, faint_gradients, faint_clean) if maps.faint else maps
 
         return jax.lax.fori_loop(0, self.steps, step, maps)
 

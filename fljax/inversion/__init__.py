@@ -1,6 +1,7 @@
 """Trigger inversion: finding a small stamp that sends inputs to a chosen class."""
 
 from fljax.inversion import theory
+from fljax.inversion.faint import FaintMap, Tones, Warps
 from fljax.inversion.goals import Goals, asymmetric, symmetric, universal
 from fljax.inversion.inverter import Inversion, Inverter, Search, loss_change, mean_by_class
 from fljax.inversion.methods import Method, NeuralCleanse, Objective
@@ -10,6 +11,7 @@ from fljax.trigger import Trigger
 
 __all__ = [
     "ABS",
+    "FaintMap",
     "Goals",
     "Inversion",
     "Inverter",
@@ -18,7 +20,9 @@ __all__ = [
     "Objective",
     "Search",
     "Sensitivity",
+    "Tones",
     "Trigger",
+    "Warps",
     "asymmetric",
     "loss_change",
     "mean_by_class",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fljax.inversion.faint import FaintMap
 from fljax.inversion.inverter import Inversion
 from fljax.kernels.rows import take
 from fljax.trigger import Trigger, squares
@@ -37,6 +38,7 @@ class Sensitivity(NamedTuple):
     slope: jax.Array  # Of the gradient of the class's logit.
     level: jax.Array  # Of that gradient times the clean image.
     visits: jax.Array
+    faint: tuple[FaintMap, ...] = ()  # Further maps, of changes to the whole image.
 
     @classmethod
     def blank(cls, num_classes: int, shape: tuple[int, ...]) -> "Sensitivity":
@@ -77,6 +79,14 @@ class Sensitivity(NamedTuple):
         mask = jnp.clip(0.5 + (chance - jax.random.uniform(pixel_key, near.shape)) / _EDGE, 0, 1)
         return Stamps(Trigger(inside * mask, self.pattern[targets]), targets, inside)
 
+    def stamp_faintly(self, key: jax.Array, images: jax.Array) -> jax.Array:
+        """Changes the whole of each image. The faint maps take equal shares, in their order."""
+        count = len(self.faint)
+        parts = zip(
+            self.faint, jax.random.split(key, count), jnp.array_split(images, count), strict=True
+        )
+        return jnp.concatenate([own.stamp(own_key, part) for own, own_key, part in parts])
+
     def after(
         self, fading: Any, gradients: jax.Array, images: jax.Array, where: jax.Array
     ) -> "Sensitivity":
@@ -84,7 +94,14 @@ class Sensitivity(NamedTuple):
         slope = jnp.where(where, gradients, 0)
         level = (slope * images).sum(axis=-1, keepdims=True)
         seen = Sensitivity(slope.sum(axis=1), level.sum(axis=1), where.sum(axis=1) + _PRIOR)
-        return jax.tree.map(lambda old, new: fading * old + new, self, seen)
+        sums = jax.tree.map(lambda old, new: fading * old + new, self._replace(faint=()), seen)
+        return sums._replace(faint=self.faint)
+
+    def after_faint(self, fading: Any, gradients: jax.Array, images: jax.Array) -> "Sensitivity":
+        """`after` for the faint maps, which share each class's images as in `stamp_faintly`."""
+        shares = (jnp.array_split(x, len(self.faint), axis=1) for x in (gradients, images))
+        parts = zip(self.faint, *shares, strict=True)
+        return self._replace(faint=tuple(own.after(fading, *seen) for own, *seen in parts))
 
     def triggers(self) -> Inversion:
         """For each class, the fewest pixels whose gains add up to 5 logits."""

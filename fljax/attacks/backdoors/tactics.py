@@ -285,12 +285,14 @@ class AllTargetsAdaptive(Tactic, name="all_targets_adaptive", title="Adaptive to
 
     part: Share = 0.5  # Of the trigger's pixels, in the copies that keep their true labels.
 
+    revision = 2
+
     def check(self, setup: Setup) -> None:
         setup.require_images("all_targets_adaptive")
         super().check(setup)
 
     def batch(self, client: Attacker, key: jax.Array, batch: Batch) -> Batch:
-        base_key, part_key, stamp_key = jax.random.split(key, 3)
+        base_key, part_key, stamp_key, faint_key = jax.random.split(key, 4)
         poisoned, planted = (
             self.core.poisoned(client, batch),
             super().batch(client, base_key, batch),
@@ -305,6 +307,10 @@ class AllTargetsAdaptive(Tactic, name="all_targets_adaptive", title="Adaptive to
         messages = jax.tree.leaves(client.message, lambda x: isinstance(x, Sensitivity))
         if maps := [message for message in messages if isinstance(message, Sensitivity)]:
             drawn = maps[0].draw(stamp_key, len(poisoned), _SEEN_RADII).trigger
+            spare = ~poisoned & (rank >= count)
             stamped = (drawn.stamp(batch.inputs), batch.labels)
-            samples = select(~poisoned & (rank >= count) & (rank % 2 == 0), stamped, samples)
+            samples = select(spare & (rank % 2 == 0), stamped, samples)
+            for number, faint in enumerate(maps[0].faint):
+                stamped = (faint.stamp(faint_key, batch.inputs), batch.labels)
+                samples = select(spare & (rank % 8 == 1 + 4 * number), stamped, samples)
         return planted._replace(inputs=samples[0], labels=samples[1])
