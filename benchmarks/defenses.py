@@ -1,4 +1,4 @@
-"""What a defended round costs in the standard setting, beside one that trains as long and FLIP's."""
+"""What a defended round costs in the standard setting, beside its control's and FLIP's."""
 
 import itertools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ def mean_seconds(setting: Fields, rows: Sequence[Fields], rounds: int) -> np.nda
     simulations = [fljax.Simulation(fljax.Experiment(**fields | row)) for row in rows]
     weights = simulations[0].init().weights
     states = [simulation.start(weights) for simulation in simulations]
-    totals = np.zeros(len(defenses))
+    totals = np.zeros(len(rows))
     for _ in range(rounds):
         for number, simulation in enumerate(simulations):
             states[number], metrics = simulation.step(states[number])

@@ -21,7 +21,7 @@ _BASELINES: dict[str, Fields] = {
     "DP": {"aggregator": "weak_dp(tau=inf, sigma=0.01)"},
     "Trimmed mean": {"aggregator": "trimmed_mean(f=4)"},
     "RFA": {"aggregator": "rfa(init='mean')", "weighting": "samples"},
-    "Clip and perturb": {"aggregator": "crfl(sigma=0.01)"},
+    "Clip and perturb": {"aggregator": "crfl"},
     "FLAME": {"aggregator": "flame"},
     "Krum": {"aggregator": "krum(f=4)"},
     "Bulyan Krum": {"aggregator": "bulyan(f=2)"},
