@@ -21,7 +21,8 @@ _OURS: Fields = {"defense": "all_targets"}
 
 def mean_seconds(setting: Fields, rows: Sequence[Fields], rounds: int) -> np.ndarray:
     """Of a round with each row's fields. They take turns, on the same clients."""
-    fields = PRESETS["standard"] | {"data": DATA.value, "eval_every": 10**6} | setting
+    fields: Fields = {"data": DATA.value, "eval_every": 10**6}
+    fields = PRESETS["standard"] | fields | setting
     simulations = [fljax.Simulation(fljax.Experiment(**fields | row)) for row in rows]
     weights = simulations[0].init().weights
     states = [simulation.start(weights) for simulation in simulations]
